@@ -1,0 +1,78 @@
+// Package jitter is the arithmetic of rotation: when a certificate is due, and
+// how long to wait after a failure. It does no I/O and reads no clock.
+package jitter
+
+import (
+	"crypto/sha256"
+	"crypto/x509"
+	"encoding/binary"
+	"fmt"
+	"time"
+)
+
+// A Window is the part of a certificate's lifetime in which it falls due.
+// The zero Window means [DefaultWindow].
+type Window struct {
+	// Threshold is the share of the lifetime that remains at the window's middle.
+	Threshold float64
+	// Spread is the share of the lifetime from the window's middle to either end.
+	Spread float64
+}
+
+// DefaultWindow is 20% of the lifetime left, give or take 10% of the lifetime:
+// day 24 ±3 of a certificate that lasts 30 days.
+func DefaultWindow() Window { return Window{Threshold: 0.2, Spread: 0.1} }
+
+func (w Window) orDefault() Window {
+	if w == (Window{}) {
+		return DefaultWindow()
+	}
+	return w
+}
+
+// Validate reports an error unless the whole window lies inside the lifetime.
+func (w Window) Validate() error {
+	w = w.orDefault()
+	if w.Spread >= 0 && w.Threshold-w.Spread > 0 && w.Threshold+w.Spread < 1 {
+		return nil
+	}
+	return fmt.Errorf("threshold %v with spread %v is not inside a certificate's lifetime: "+
+		"keep 0 <= spread < threshold and threshold + spread < 1", w.Threshold, w.Spread)
+}
+
+// Bounds returns the start and the end of the window in cert's lifetime.
+func (w Window) Bounds(cert *x509.Certificate) (start, end time.Time) {
+	return w.at(cert, 0), w.at(cert, 1)
+}
+
+// Due returns the time at which to replace cert. A hash of the certificate
+// picks the point in the window, so it is uniform across certificates and no
+// restart can move it.
+//
+// A certificate that was backdated, or cut to its CA's expiry, can be past that
+// point on arrival. So it is never due before half of the time that it had left
+// when it was received. Pass the zero time if that moment is unknown.
+func (w Window) Due(cert *x509.Certificate, received time.Time) time.Time {
+	sum := sha256.Sum256(cert.Raw)
+	due := w.at(cert, float64(binary.BigEndian.Uint64(sum[:])>>11)/(1<<53))
+	if received.IsZero() || !received.Before(cert.NotAfter) {
+		return due
+	}
+	if halfway := between(received, cert.NotAfter, 0.5); halfway.After(due) {
+		return halfway
+	}
+	return due
+}
+
+// at maps a position from 0 to 1 in the window to a time.
+func (w Window) at(cert *x509.Certificate, position float64) time.Time {
+	w = w.orDefault()
+	return between(cert.NotBefore, cert.NotAfter, 1-w.Threshold-w.Spread+2*w.Spread*position)
+}
+
+// between counts in milliseconds because a Duration ends at 292 years, and
+// certificates that last until the year 9999 exist.
+func between(from, to time.Time, share float64) time.Time {
+	span := float64(to.UnixMilli() - from.UnixMilli())
+	return time.UnixMilli(from.UnixMilli() + int64(span*share+0.5)).UTC()
+}
