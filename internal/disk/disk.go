@@ -1,0 +1,111 @@
+// Package disk replaces files and links atomically and durably: a reader, or a
+// restart after a power cut, finds the old content or the new, never a mix.
+package disk
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+// A Writer changes files. The zero Writer is ready to use.
+type Writer struct {
+	// Before, if set, runs ahead of each file operation, and its error becomes
+	// that operation's. Tests use it to fail each step of a write in turn.
+	Before func(operation string) error
+	// Group, if set, is the numeric group of new files.
+	Group *int
+	// Volatile skips the flushes, for files that need not survive a power cut.
+	Volatile bool
+}
+
+func (w Writer) do(operation string, run func() error) error {
+	if w.Before != nil {
+		if err := w.Before(operation); err != nil {
+			return err
+		}
+	}
+	return run()
+}
+
+// WriteFile replaces path with a file of exactly this mode, whatever the umask.
+// On Windows, a mode that keeps others out becomes an owner-only ACL.
+func (w Writer) WriteFile(path string, data []byte, mode fs.FileMode) error {
+	return w.replace(path, func(temp string) error {
+		var file *os.File
+		if err := w.do("create", func() (err error) { file, err = create(temp, mode); return err }); err != nil {
+			return err
+		}
+		return cmp.Or(w.fill(file, data, mode), file.Close())
+	})
+}
+
+func (w Writer) fill(file *os.File, data []byte, mode fs.FileMode) error {
+	if w.Group != nil {
+		if err := w.do("chown", func() error { return file.Chown(-1, *w.Group) }); err != nil {
+			return err
+		}
+	}
+	if err := w.do("chmod", func() error { return setMode(file, mode) }); err != nil {
+		return err
+	}
+	if err := w.do("write", func() error { _, err := file.Write(data); return err }); err != nil || w.Volatile {
+		return err
+	}
+	return w.do("sync", file.Sync)
+}
+
+// Symlink replaces path with a link to target. It needs [HasSymlinks].
+func (w Writer) Symlink(target, path string) error {
+	return w.replace(path, func(temp string) error {
+		return w.do("symlink", func() error { return os.Symlink(target, temp) })
+	})
+}
+
+// Rename moves a file within its folder, over any that is there.
+func (w Writer) Rename(from, to string) error {
+	if err := w.do("rename", func() error { return rename(from, to) }); err != nil || w.Volatile {
+		return err
+	}
+	return w.do("sync folder", func() error { return syncFolder(filepath.Dir(to)) })
+}
+
+// Remove deletes path if it exists.
+func (w Writer) Remove(path string) error {
+	err := w.do("remove", func() error { return os.Remove(path) })
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+const tempMark = ".certrotor-tmp-"
+
+func (w Writer) replace(path string, prepare func(temp string) error) error {
+	temp := filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+tempMark+rand.Text()[:8])
+	err := prepare(temp)
+	if err == nil {
+		err = w.Rename(temp, path)
+	}
+	if err != nil {
+		_ = w.Remove(temp)
+		// The temporary name differs each time, which would make one fault look like many.
+		if cause := errors.Unwrap(err); cause != nil {
+			err = cause
+		}
+		return &fs.PathError{Op: "write", Path: path, Err: err}
+	}
+	return nil
+}
+
+// Leftover reports whether name is a temporary file that a killed Writer left,
+// and returns the name that it was to get.
+func Leftover(name string) (intended string, ok bool) {
+	name, hidden := strings.CutPrefix(name, ".")
+	intended, _, marked := strings.Cut(name, tempMark)
+	return intended, hidden && marked
+}

@@ -1,0 +1,53 @@
+// Package kube is a lean API client. A generated typed client imports every API
+// group through the global scheme, which would nearly double the binary.
+package kube
+
+import (
+	"cmp"
+	"net/http"
+	"strconv"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/client-go/rest"
+)
+
+// A Conn is one pool of connections to an API server, shared by its Resources.
+type Conn struct {
+	config *rest.Config
+	client *http.Client
+}
+
+// Connect prepares a Conn and sends nothing. Callers pace themselves, so there
+// is no client-side rate limit and no hidden retry.
+func Connect(config *rest.Config) (*Conn, error) {
+	config = rest.CopyConfig(config)
+	config.QPS, config.RateLimiter, config.Timeout = -1, nil, 0
+	config.UserAgent = cmp.Or(config.UserAgent, "certrotor")
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return throttling{next} })
+	client, err := rest.HTTPClientFor(config)
+	if err != nil {
+		return nil, err
+	}
+	return &Conn{config: config, client: client}, nil
+}
+
+// throttling turns a 429 into an error that carries its Retry-After header,
+// which client-go drops when the body is a Status without details.
+type throttling struct{ next http.RoundTripper }
+
+func (t throttling) RoundTrip(request *http.Request) (*http.Response, error) {
+	response, err := t.next.RoundTrip(request)
+	if err != nil || response.StatusCode != http.StatusTooManyRequests {
+		return response, err
+	}
+	_ = response.Body.Close()
+	seconds, _ := strconv.Atoi(response.Header.Get("Retry-After"))
+	return nil, apierrors.NewTooManyRequests("the API server has too many requests (429)", seconds)
+}
+
+// WrappedRoundTripper lets client-go reach the transport to close idle connections.
+func (t throttling) WrappedRoundTripper() http.RoundTripper { return t.next }
+
+// CloseIdle closes the connections that no request is using.
+func (c *Conn) CloseIdle() { utilnet.CloseIdleConnectionsFor(c.client.Transport) }

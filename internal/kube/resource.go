@@ -1,0 +1,102 @@
+package kube
+
+import (
+	"context"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/rest"
+)
+
+// A Type describes one kind of API object.
+type Type[T, L runtime.Object] struct {
+	Resource schema.GroupVersionResource
+	Kind     string
+	New      func() T
+	NewList  func() L
+	// JSON is for Go types without protobuf code, such as partial ones.
+	JSON bool
+}
+
+// A Resource is a client for one Type, with the generated clients' signatures.
+type Resource[T, L runtime.Object] struct {
+	kind      Type[T, L]
+	namespace string
+	client    *rest.RESTClient
+}
+
+// Codecs returns the serializers for this Type alone.
+func (t Type[T, L]) Codecs() runtime.NegotiatedSerializer {
+	version := t.Resource.GroupVersion()
+	scheme := runtime.NewScheme()
+	scheme.AddKnownTypeWithName(version.WithKind(t.Kind), t.New())
+	scheme.AddKnownTypeWithName(version.WithKind(t.Kind+"List"), t.NewList())
+	metav1.AddToGroupVersion(scheme, version)
+	return serializer.NewCodecFactory(scheme).WithoutConversion()
+}
+
+// On returns a client. The namespace is empty for a cluster-wide Type.
+func (t Type[T, L]) On(conn *Conn, namespace string) (*Resource[T, L], error) {
+	config := rest.CopyConfig(conn.config)
+	config.GroupVersion, config.NegotiatedSerializer = new(t.Resource.GroupVersion()), t.Codecs()
+	config.APIPath = "/apis"
+	if t.Resource.Group == "" {
+		config.APIPath = "/api"
+	}
+	config.ContentType, config.AcceptContentTypes = runtime.ContentTypeJSON, runtime.ContentTypeJSON
+	if !t.JSON {
+		config.ContentType = runtime.ContentTypeProtobuf
+		config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+	}
+	client, err := rest.RESTClientForConfigAndClient(config, conn.client)
+	if err != nil {
+		return nil, err
+	}
+	return &Resource[T, L]{kind: t, namespace: namespace, client: client}, nil
+}
+
+func (r *Resource[T, L]) request(base *rest.Request, options runtime.Object) *rest.Request {
+	return base.MaxRetries(0).NamespaceIfScoped(r.namespace, r.namespace != "").Resource(r.kind.Resource.Resource).
+		SpecificallyVersionedParams(options, metav1.ParameterCodec, metav1.SchemeGroupVersion)
+}
+
+func send[O runtime.Object](ctx context.Context, request *rest.Request, result O) (O, error) {
+	return result, request.Do(ctx).Into(result)
+}
+
+// Get reads one object.
+func (r *Resource[T, L]) Get(ctx context.Context, name string, options metav1.GetOptions) (T, error) {
+	return send(ctx, r.request(r.client.Get(), &options).Name(name), r.kind.New())
+}
+
+// List reads one page of objects.
+func (r *Resource[T, L]) List(ctx context.Context, options metav1.ListOptions) (L, error) {
+	return send(ctx, r.request(r.client.Get(), &options), r.kind.NewList())
+}
+
+// Watch streams changes.
+func (r *Resource[T, L]) Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+	options.Watch = true
+	return r.request(r.client.Get(), &options).Watch(ctx)
+}
+
+// Create adds an object.
+func (r *Resource[T, L]) Create(ctx context.Context, object T, options metav1.CreateOptions) (T, error) {
+	return send(ctx, r.request(r.client.Post(), &options).Body(object), r.kind.New())
+}
+
+// Patch changes an object, or a subresource of it.
+func (r *Resource[T, L]) Patch(ctx context.Context, name string, kind types.PatchType, patch []byte,
+	options metav1.PatchOptions, subresources ...string,
+) (T, error) {
+	return send(ctx, r.request(r.client.Patch(kind), &options).Name(name).SubResource(subresources...).Body(patch), r.kind.New())
+}
+
+// UpdateApproval replaces the approval subresource, which only signing requests have.
+func (r *Resource[T, L]) UpdateApproval(ctx context.Context, name string, object T, options metav1.UpdateOptions) (T, error) {
+	return send(ctx, r.request(r.client.Put(), &options).Name(name).SubResource("approval").Body(object), r.kind.New())
+}

@@ -1,0 +1,68 @@
+// Package latest hands the newest value of something to any number of readers.
+package latest
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+)
+
+// A Value is a pointer that is read without waiting. The zero Value holds nil.
+type Value[T any] struct {
+	pointer atomic.Pointer[T]
+	mu      sync.Mutex
+	changed chan struct{}
+}
+
+// Load returns the value, which the caller must not modify.
+func (v *Value[T]) Load() *T { return v.pointer.Load() }
+
+// Store replaces the value, and tells the readers unless it is the same pointer.
+func (v *Value[T]) Store(value *T) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.pointer.Swap(value) != value && v.changed != nil {
+		close(v.changed)
+		v.changed = nil
+	}
+}
+
+// Changed returns a channel that is closed at the next change. A reader that
+// calls it before Load misses nothing.
+func (v *Value[T]) Changed() <-chan struct{} {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.changed == nil {
+		v.changed = make(chan struct{})
+	}
+	return v.changed
+}
+
+// Wait returns the value as soon as it is not nil.
+func (v *Value[T]) Wait(ctx context.Context) (*T, error) {
+	for {
+		changed := v.Changed()
+		if value := v.Load(); value != nil {
+			return value, nil
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// A Wakeup tells one goroutine to look again. Calls that it has not seen yet merge into one.
+type Wakeup chan struct{}
+
+// NewWakeup returns a Wakeup that has not been sent.
+func NewWakeup() Wakeup { return make(Wakeup, 1) }
+
+// Send never waits.
+func (w Wakeup) Send() {
+	select {
+	case w <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,57 @@
+// Package names gives each name in a certificate one spelling, so that names can be compared.
+package names
+
+import (
+	"errors"
+	"net/netip"
+	"strings"
+)
+
+// An Address is an IP or a DNS name in its one spelling. Exactly one field is set.
+type Address struct {
+	IP  netip.Addr
+	DNS string
+}
+
+func (a Address) String() string {
+	if a.IP.IsValid() {
+		return a.IP.String()
+	}
+	return a.DNS
+}
+
+// ParseAddress reads an entry of a Node's status. Whatever looks like an IP but
+// is not a usable one is an error, never a DNS name. So is a wildcard.
+func ParseAddress(text string) (Address, error) {
+	text = strings.TrimSuffix(strings.TrimSpace(text), ".")
+	ip, err := netip.ParseAddr(text)
+	switch {
+	case err != nil:
+		name, err := HostName(text)
+		return Address{DNS: name}, err
+	case ip.Zone() != "":
+		return Address{}, errors.New("a certificate cannot hold an IPv6 zone")
+	case ip.Unmap().IsUnspecified() || ip.IsMulticast():
+		return Address{}, errors.New("not the address of one host")
+	}
+	return Address{IP: ip.Unmap()}, nil
+}
+
+// HostName checks a DNS name, and returns it in lower case without a final dot.
+func HostName(text string) (string, error) {
+	text = strings.TrimSuffix(text, ".")
+	labels := strings.Split(text, ".")
+	valid := len(text) <= 253 && strings.Trim(labels[len(labels)-1], "0123456789") != ""
+	for _, label := range labels {
+		valid = valid && label != "" && len(label) <= 63 && label == strings.Trim(label, "-") &&
+			!strings.ContainsFunc(label, func(r rune) bool { return !isHostRune(r) })
+	}
+	if !valid {
+		return "", errors.New("neither an IP address nor a valid DNS name")
+	}
+	return strings.ToLower(text), nil
+}
+
+func isHostRune(r rune) bool {
+	return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9' || r == '-' || r == '_'
+}

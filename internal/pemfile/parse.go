@@ -1,0 +1,105 @@
+package pemfile
+
+import (
+	"bytes"
+	"crypto"
+	"crypto/x509"
+	"encoding/asn1"
+	"strings"
+)
+
+// Contents is what a PEM file holds, each part in the file's order.
+type Contents struct {
+	Certificates []*x509.Certificate
+	Keys         []crypto.Signer
+	// Text has the lines outside the blocks, trimmed, without the blank ones.
+	Text []string
+}
+
+// Parse reads every certificate and private key in data. It passes over sound
+// blocks of other kinds, such as EC PARAMETERS. Every error is a *FormatError.
+func Parse(data []byte) (Contents, error) {
+	if len(data) > MaxSize {
+		return Contents{}, tooLarge()
+	}
+	if err := refuseDER(data); err != nil {
+		return Contents{}, err
+	}
+	text, err := Text(data)
+	if err != nil || strings.ContainsRune(text, 0) {
+		return Contents{}, formatError("not PEM text: it has zero bytes; save it as UTF-8, or as UTF-16 with a byte-order mark")
+	}
+	blocks, outside, err := split(text)
+	if err != nil {
+		return Contents{}, err
+	}
+	contents := Contents{Text: outside}
+	for _, b := range blocks {
+		if err := contents.add(b); err != nil {
+			return Contents{}, err
+		}
+	}
+	return contents, nil
+}
+
+func (c *Contents) add(b block) error {
+	switch {
+	case b.label == "CERTIFICATE" || b.label == "X509 CERTIFICATE":
+		cert, err := x509.ParseCertificate(b.der)
+		if err != nil {
+			return lineError(b.line, "the certificate is damaged: "+err.Error())
+		}
+		c.Certificates = append(c.Certificates, cert)
+	case b.label == "OPENSSH PRIVATE KEY":
+		return lineError(b.line, "the key is in OpenSSH format; convert a copy with: ssh-keygen -p -m PKCS8 -f FILE")
+	case strings.HasSuffix(b.label, "PRIVATE KEY"):
+		key := parseKey(b.der)
+		if key == nil {
+			return lineError(b.line, "the private key is damaged, or is not an RSA, ECDSA or Ed25519 key")
+		}
+		c.Keys = append(c.Keys, key)
+	case b.label == "PKCS7" || b.label == "CMS":
+		return lineError(b.line, "this is PKCS #7; convert it with: openssl pkcs7 -print_certs -in FILE -out certs.pem")
+	case b.label == "TRUSTED CERTIFICATE":
+		return lineError(b.line, "the certificate has OpenSSL trust settings; drop them with: openssl x509 -in FILE -out cert.pem")
+	case strings.HasSuffix(b.label, "CERTIFICATE"):
+		return lineError(b.line, "the certificate has an unknown label; it should be BEGIN CERTIFICATE")
+	}
+	return nil
+}
+
+// parseKey tries PKCS #8, PKCS #1 and SEC 1 whatever the label says, as crypto/tls does.
+func parseKey(der []byte) crypto.Signer {
+	if key, err := x509.ParsePKCS8PrivateKey(der); err == nil {
+		signer, _ := key.(crypto.Signer)
+		return signer
+	}
+	if key, err := x509.ParsePKCS1PrivateKey(der); err == nil {
+		return key
+	}
+	if key, err := x509.ParseECPrivateKey(der); err == nil {
+		return key
+	}
+	return nil
+}
+
+// refuseDER names the binary formats that people bring in place of PEM.
+func refuseDER(data []byte) error {
+	var outer asn1.RawValue
+	if _, err := asn1.Unmarshal(data, &outer); err != nil || outer.Tag != asn1.TagSequence {
+		return nil
+	}
+	if _, err := x509.ParseCertificates(data); err == nil {
+		return formatError("a certificate in DER, not PEM; convert it with: openssl x509 -inform DER -in FILE -out cert.pem")
+	}
+	const version3 = "\x02\x01\x03"
+	switch {
+	case parseKey(data) != nil:
+		return formatError("a private key in DER, not PEM; convert it with: openssl pkey -inform DER -in FILE -out key.pem")
+	case bytes.HasPrefix(outer.Bytes, []byte(version3)):
+		return formatError("a PKCS #12 archive, not PEM; convert it with: openssl pkcs12 -nodes -in FILE -out pair.pem")
+	case bytes.HasPrefix(outer.Bytes, []byte{asn1.TagOID}):
+		return formatError("PKCS #7 in DER, not PEM; convert it with: openssl pkcs7 -inform DER -print_certs -in FILE -out certs.pem")
+	}
+	return nil
+}

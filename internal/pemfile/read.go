@@ -1,0 +1,49 @@
+// Package pemfile reads certificates and keys from PEM as people save it, and
+// writes them in one clean form. Unlike encoding/pem it never skips a damaged
+// block. Its errors never quote the input, which may hold a key.
+package pemfile
+
+import (
+	"fmt"
+	"io"
+	"os"
+)
+
+// MaxSize is the largest input, in bytes.
+const MaxSize = 4 << 20
+
+// ReadFile returns the bytes of a regular file of at most MaxSize bytes.
+// Content that cannot be PEM is a *FormatError.
+func ReadFile(path string) ([]byte, error) {
+	// Opening a pipe would block, so look first.
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s: %w", path, formatError("not a regular file"))
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	data, err := io.ReadAll(io.LimitReader(file, MaxSize+1))
+	if err == nil && len(data) > MaxSize {
+		return nil, fmt.Errorf("%s: %w", path, tooLarge())
+	}
+	return data, err
+}
+
+// A FormatError says that the content is at fault, and not the disk.
+type FormatError struct{ message string }
+
+func (e *FormatError) Error() string { return e.message }
+
+func formatError(message string) error { return &FormatError{message} }
+
+func lineError(line int, message string) error {
+	return formatError(fmt.Sprintf("line %d: %s", line, message))
+}
+
+func tooLarge() error { return formatError("larger than the limit of 4 MiB") }
