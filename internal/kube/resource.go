@@ -30,19 +30,19 @@ type Resource[T, L runtime.Object] struct {
 }
 
 // Codecs returns the serializers for this Type alone.
-func (t Type[T, L]) Codecs() runtime.NegotiatedSerializer {
+func (t Type[T, L]) Codecs() serializer.CodecFactory {
 	version := t.Resource.GroupVersion()
 	scheme := runtime.NewScheme()
 	scheme.AddKnownTypeWithName(version.WithKind(t.Kind), t.New())
 	scheme.AddKnownTypeWithName(version.WithKind(t.Kind+"List"), t.NewList())
 	metav1.AddToGroupVersion(scheme, version)
-	return serializer.NewCodecFactory(scheme).WithoutConversion()
+	return serializer.NewCodecFactory(scheme)
 }
 
 // On returns a client. The namespace is empty for a cluster-wide Type.
 func (t Type[T, L]) On(conn *Conn, namespace string) (*Resource[T, L], error) {
 	config := rest.CopyConfig(conn.config)
-	config.GroupVersion, config.NegotiatedSerializer = new(t.Resource.GroupVersion()), t.Codecs()
+	config.GroupVersion, config.NegotiatedSerializer = new(t.Resource.GroupVersion()), t.Codecs().WithoutConversion()
 	config.APIPath = "/apis"
 	if t.Resource.Group == "" {
 		config.APIPath = "/api"

@@ -1,0 +1,75 @@
+package fake
+
+import (
+	"context"
+	"net/netip"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/watch"
+)
+
+func nodeResource() schema.GroupResource { return corev1.Resource("nodes") }
+
+func nodeFields(node *corev1.Node) fields.Set { return fields.Set{"metadata.name": node.Name} }
+
+// SetNode creates or replaces a Node.
+func (c *Cluster) SetNode(node *corev1.Node) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.nodes.put(node.DeepCopy())
+}
+
+// SetAddresses creates or replaces a Node with these addresses: InternalIP for
+// an IP, and Hostname for anything else.
+func (c *Cluster) SetAddresses(name string, addresses ...string) {
+	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}}
+	for _, address := range addresses {
+		kind := corev1.NodeHostName
+		if _, err := netip.ParseAddr(address); err == nil {
+			kind = corev1.NodeInternalIP
+		}
+		node.Status.Addresses = append(node.Status.Addresses, corev1.NodeAddress{Type: kind, Address: address})
+	}
+	c.SetNode(node)
+}
+
+// DeleteNode removes a Node.
+func (c *Cluster) DeleteNode(name string) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.nodes.delete(name)
+}
+
+// A NodeClient has the signatures of the generated Node client.
+type NodeClient struct {
+	cluster *Cluster
+	user    string
+}
+
+// Nodes returns a client that acts as an administrator.
+func (c *Cluster) Nodes() *NodeClient { return &NodeClient{c, admin} }
+
+func (c *NodeClient) call(verb string) Call {
+	return Call{User: c.user, Verb: verb, Resource: nodeResource().Resource}
+}
+
+// Get reads a Node.
+func (c *NodeClient) Get(ctx context.Context, name string, _ metav1.GetOptions) (*corev1.Node, error) {
+	return serve(ctx, c.cluster, c.call("get"), func() (*corev1.Node, error) { return c.cluster.nodes.get(name) })
+}
+
+// List reads Nodes. It selects by metadata.name.
+func (c *NodeClient) List(ctx context.Context, options metav1.ListOptions) (*corev1.NodeList, error) {
+	return serve(ctx, c.cluster, c.call("list"), func() (*corev1.NodeList, error) {
+		items, meta, err := c.cluster.nodes.list(options)
+		return &corev1.NodeList{ListMeta: meta, Items: values(items)}, err
+	})
+}
+
+// Watch follows Nodes. It selects as List does.
+func (c *NodeClient) Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+	return serve(ctx, c.cluster, c.call("watch"), func() (watch.Interface, error) { return c.cluster.nodes.watch(ctx, options) })
+}

@@ -1,0 +1,81 @@
+package fake
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/base64"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+)
+
+// A Server is a Cluster's API over HTTPS, for code that starts from a
+// kubeconfig. It knows users by client certificate or bootstrap token. Each may
+// create, get, list and watch requests, and a node may read its own Node.
+type Server struct {
+	cluster  *Cluster
+	listener net.Listener
+	http     *http.Server
+	stopped  sync.WaitGroup
+	tokens   sync.Map // of the bootstrap tokens that are accepted
+}
+
+// Serve answers on listener, which should be on loopback, until [Server.Close].
+// With a nil listener it needs no socket, and is reached through [Server.Dial] alone.
+func (c *Cluster) Serve(listener net.Listener) *Server {
+	if listener == nil {
+		listener = newPipeListener()
+	}
+	s := &Server{cluster: c, listener: listener}
+	pair := newPair(&x509.Certificate{
+		DNSNames: []string{"localhost", pipeHost}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1), net.IPv6loopback},
+		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
+	}, c.ca.root)
+	s.http = &http.Server{
+		Handler:   s.routes(),
+		ErrorLog:  slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
+		TLSConfig: &tls.Config{Certificates: []tls.Certificate{*pair}, ClientAuth: tls.RequestClientCert},
+	}
+	s.stopped.Go(func() { _ = s.http.ServeTLS(listener, "", "") })
+	return s
+}
+
+// Close stops the Server and breaks its connections.
+func (s *Server) Close() {
+	_ = s.http.Close()
+	s.stopped.Wait()
+}
+
+// Dial connects to the Server, whatever the address. It fits rest.Config.Dial.
+func (s *Server) Dial(ctx context.Context, _, _ string) (net.Conn, error) {
+	if pipes, ok := s.listener.(*pipeListener); ok {
+		return pipes.dial(ctx)
+	}
+	return new(net.Dialer).DialContext(ctx, s.listener.Addr().Network(), s.listener.Addr().String())
+}
+
+// BootstrapKubeconfig returns a kubeconfig with a new bootstrap token.
+func (s *Server) BootstrapKubeconfig() []byte {
+	token := rand.Text()
+	s.tokens.Store(token, true)
+	return fmt.Appendf(nil, `apiVersion: v1
+kind: Config
+clusters:
+- name: fake
+  cluster: {server: "https://%s", certificate-authority-data: %s}
+users:
+- name: bootstrap
+  user: {token: %q}
+contexts:
+- name: fake
+  context: {cluster: fake, user: bootstrap}
+current-context: fake
+`, s.listener.Addr(), base64.StdEncoding.EncodeToString(s.cluster.CABundle()), token)
+}
+
+// RevokeTokens makes every bootstrap token so far answer 401.
+func (s *Server) RevokeTokens() { s.tokens.Clear() }

@@ -1,0 +1,65 @@
+// Package csrobject reads the parts of a CertificateSigningRequest object.
+package csrobject
+
+import (
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"slices"
+
+	certv1 "k8s.io/api/certificates/v1"
+)
+
+// Parse returns the PKCS #10 request in spec.request, with its signature checked.
+// It reads the first block, as the API server and the signers do.
+func Parse(request []byte) (*x509.CertificateRequest, error) {
+	block, _ := pem.Decode(request)
+	if block == nil || block.Type != "CERTIFICATE REQUEST" {
+		return nil, errors.New("not a CERTIFICATE REQUEST block")
+	}
+	parsed, err := x509.ParseCertificateRequest(block.Bytes)
+	if err != nil {
+		return nil, err
+	}
+	return parsed, parsed.CheckSignature()
+}
+
+// Condition returns the request's condition of this kind, or nil.
+func Condition(request *certv1.CertificateSigningRequest, kind certv1.RequestConditionType) *certv1.CertificateSigningRequestCondition {
+	i := slices.IndexFunc(request.Status.Conditions, func(c certv1.CertificateSigningRequestCondition) bool { return c.Type == kind })
+	if i < 0 {
+		return nil
+	}
+	return &request.Status.Conditions[i]
+}
+
+// Usages returns the X.509 form of the usages that it knows, and an error for one that it does not.
+func Usages(usages []certv1.KeyUsage) (key x509.KeyUsage, extended []x509.ExtKeyUsage, err error) {
+	keyUsages := map[certv1.KeyUsage]x509.KeyUsage{
+		certv1.UsageSigning: x509.KeyUsageDigitalSignature, certv1.UsageDigitalSignature: x509.KeyUsageDigitalSignature,
+		certv1.UsageContentCommitment: x509.KeyUsageContentCommitment, certv1.UsageKeyEncipherment: x509.KeyUsageKeyEncipherment,
+		certv1.UsageKeyAgreement: x509.KeyUsageKeyAgreement, certv1.UsageDataEncipherment: x509.KeyUsageDataEncipherment,
+		certv1.UsageCertSign: x509.KeyUsageCertSign, certv1.UsageCRLSign: x509.KeyUsageCRLSign,
+		certv1.UsageEncipherOnly: x509.KeyUsageEncipherOnly, certv1.UsageDecipherOnly: x509.KeyUsageDecipherOnly,
+	}
+	extendedUsages := map[certv1.KeyUsage]x509.ExtKeyUsage{
+		certv1.UsageAny: x509.ExtKeyUsageAny, certv1.UsageServerAuth: x509.ExtKeyUsageServerAuth,
+		certv1.UsageClientAuth: x509.ExtKeyUsageClientAuth, certv1.UsageCodeSigning: x509.ExtKeyUsageCodeSigning,
+		certv1.UsageEmailProtection: x509.ExtKeyUsageEmailProtection, certv1.UsageSMIME: x509.ExtKeyUsageEmailProtection,
+		certv1.UsageIPsecEndSystem: x509.ExtKeyUsageIPSECEndSystem, certv1.UsageIPsecTunnel: x509.ExtKeyUsageIPSECTunnel,
+		certv1.UsageIPsecUser: x509.ExtKeyUsageIPSECUser, certv1.UsageTimestamping: x509.ExtKeyUsageTimeStamping,
+		certv1.UsageOCSPSigning: x509.ExtKeyUsageOCSPSigning, certv1.UsageMicrosoftSGC: x509.ExtKeyUsageMicrosoftServerGatedCrypto,
+		certv1.UsageNetscapeSGC: x509.ExtKeyUsageNetscapeServerGatedCrypto,
+	}
+	for _, usage := range usages {
+		if bit, ok := keyUsages[usage]; ok {
+			key |= bit
+		} else if purpose, ok := extendedUsages[usage]; ok {
+			extended = append(extended, purpose)
+		} else {
+			err = fmt.Errorf("usage %q is unknown; use one of the API's, such as %q or %q", usage, certv1.UsageServerAuth, certv1.UsageClientAuth)
+		}
+	}
+	return key, extended, err
+}
