@@ -5,63 +5,51 @@ package filewatch
 import (
 	"context"
 	"iter"
-	"path/filepath"
 	"time"
 
-	"github.com/fsnotify/fsnotify"
+	"github.com/certrotor/certrotor/internal/latest"
 )
 
 const (
-	// DefaultPoll covers what events miss: a folder that is made again, a
-	// network mount, an exhausted inotify limit.
+	// DefaultPoll covers what events miss: a network mount, a renamed parent
+	// folder, an exhausted inotify limit.
 	DefaultPoll = 5 * time.Second
-	// settle lets a burst of events, such as a write in place, pass as one.
-	settle = 20 * time.Millisecond
+	// A burst of events, such as a write in place, passes as one. It ends with
+	// a quiet spell, or at the latest after longestBurst.
+	quiet        = 40 * time.Millisecond
+	longestBurst = 400 * time.Millisecond
 )
 
-// Wakeups yields once at the start, then after each event near the paths and at
-// each poll, until ctx ends.
+// Wakeups yields once at the start, then after each event on the paths or on
+// the links that lead to them, and at each poll, until ctx ends.
 func Wakeups(ctx context.Context, poll time.Duration, paths ...string) iter.Seq[struct{}] {
 	return func(yield func(struct{}) bool) {
-		var events <-chan fsnotify.Event
-		var overflows <-chan error
-		watcher, err := fsnotify.NewWatcher()
-		if err == nil {
-			defer func() { _ = watcher.Close() }()
-			events, overflows = watcher.Events, watcher.Errors
-		}
-		for {
-			if watcher != nil {
-				watchFolders(watcher, paths)
-			}
+		events := notifier{wakeup: latest.NewWakeup()}
+		defer events.close()
+		for ctx.Err() == nil {
+			events.follow(paths)
 			if !yield(struct{}{}) {
 				return
 			}
-			for timer, settling := time.After(poll), false; timer != nil; {
-				select {
-				case <-ctx.Done():
-					return
-				case <-timer:
-					timer = nil
-					continue
-				case <-events:
-				case <-overflows:
-				}
-				if !settling {
-					timer, settling = time.After(settle), true
-				}
+			select {
+			case <-ctx.Done():
+			case <-time.After(poll):
+			case <-events.wakeup:
+				awaitQuiet(events.wakeup)
 			}
 		}
 	}
 }
 
-// watchFolders watches folders and not files, which a rename would replace.
-// The poll stands in for a watch that cannot be added.
-func watchFolders(watcher *fsnotify.Watcher, paths []string) {
-	for _, path := range paths {
-		_ = watcher.Add(filepath.Dir(path))
-		if target, err := filepath.EvalSymlinks(path); err == nil {
-			_ = watcher.Add(filepath.Dir(target))
+func awaitQuiet(wakeup latest.Wakeup) {
+	limit := time.After(longestBurst)
+	for {
+		select {
+		case <-wakeup:
+		case <-time.After(quiet):
+			return
+		case <-limit:
+			return
 		}
 	}
 }
