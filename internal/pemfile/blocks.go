@@ -13,9 +13,10 @@ const dashes = "-----"
 
 // A block is one PEM block, with its label in upper case.
 type block struct {
-	label string
-	line  int
-	der   []byte
+	label     string
+	line      int
+	der       []byte
+	encrypted bool
 }
 
 // Text decodes UTF-8, or UTF-16 with a byte-order mark.
@@ -120,7 +121,8 @@ func isBrokenMarker(text string) bool {
 
 func (b *block) decode(body string) (err error) {
 	if b.label == "ENCRYPTED PRIVATE KEY" || strings.Contains(strings.ToUpper(body), "PROC-TYPE:") {
-		return lineError(b.line, "the private key is encrypted; decrypt it with: openssl pkey -in FILE -out plain.key")
+		b.encrypted = true
+		return nil
 	}
 	b.der, err = base64.StdEncoding.DecodeString(strings.Join(strings.Fields(body), ""))
 	if err != nil {

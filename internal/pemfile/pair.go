@@ -28,7 +28,7 @@ func NewPair(chain []*x509.Certificate, key crypto.Signer) *tls.Certificate {
 func (c Contents) Pair() (*tls.Certificate, error) {
 	switch {
 	case len(c.Certificates) == 0:
-		return nil, formatError("no certificate: the file is empty, or has no BEGIN CERTIFICATE block")
+		return nil, noCertificate()
 	case len(c.Keys) == 0:
 		return nil, formatError("no private key: the file is empty, or has no PRIVATE KEY block")
 	}

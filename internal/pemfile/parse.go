@@ -18,7 +18,23 @@ type Contents struct {
 
 // Parse reads every certificate and private key in data. It passes over sound
 // blocks of other kinds, such as EC PARAMETERS. Every error is a *FormatError.
-func Parse(data []byte) (Contents, error) {
+func Parse(data []byte) (Contents, error) { return parse(data, true) }
+
+// ParseBundle is like Parse, but passes over private keys of any kind, and
+// wants at least one certificate.
+func ParseBundle(data []byte) (Contents, error) {
+	contents, err := parse(data, false)
+	if err == nil && len(contents.Certificates) == 0 {
+		return Contents{}, noCertificate()
+	}
+	return contents, err
+}
+
+func noCertificate() error {
+	return formatError("no certificate: it is empty, or has no BEGIN CERTIFICATE block")
+}
+
+func parse(data []byte, withKeys bool) (Contents, error) {
 	if len(data) > MaxSize {
 		return Contents{}, tooLarge()
 	}
@@ -35,6 +51,9 @@ func Parse(data []byte) (Contents, error) {
 	}
 	contents := Contents{Text: outside}
 	for _, b := range blocks {
+		if !withKeys && strings.HasSuffix(b.label, "PRIVATE KEY") {
+			continue
+		}
 		if err := contents.add(b); err != nil {
 			return Contents{}, err
 		}
@@ -50,8 +69,10 @@ func (c *Contents) add(b block) error {
 			return lineError(b.line, "the certificate is damaged: "+err.Error())
 		}
 		c.Certificates = append(c.Certificates, cert)
+	case b.encrypted:
+		return foreign(lineError(b.line, "the private key is encrypted; decrypt it with: openssl pkey -in FILE -out plain.key"))
 	case b.label == "OPENSSH PRIVATE KEY":
-		return lineError(b.line, "the key is in OpenSSH format; convert a copy with: ssh-keygen -p -m PKCS8 -f FILE")
+		return foreign(lineError(b.line, "the key is in OpenSSH format; convert a copy with: ssh-keygen -p -m PKCS8 -f FILE"))
 	case strings.HasSuffix(b.label, "PRIVATE KEY"):
 		key := parseKey(b.der)
 		if key == nil {
@@ -59,9 +80,9 @@ func (c *Contents) add(b block) error {
 		}
 		c.Keys = append(c.Keys, key)
 	case b.label == "PKCS7" || b.label == "CMS":
-		return lineError(b.line, "this is PKCS #7; convert it with: openssl pkcs7 -print_certs -in FILE -out certs.pem")
+		return foreign(lineError(b.line, "this is PKCS #7; convert it with: openssl pkcs7 -print_certs -in FILE -out certs.pem"))
 	case b.label == "TRUSTED CERTIFICATE":
-		return lineError(b.line, "the certificate has OpenSSL trust settings; drop them with: openssl x509 -in FILE -out cert.pem")
+		return foreign(lineError(b.line, "the certificate has OpenSSL trust settings; drop them with: openssl x509 -in FILE -out cert.pem"))
 	case strings.HasSuffix(b.label, "CERTIFICATE"):
 		return lineError(b.line, "the certificate has an unknown label; it should be BEGIN CERTIFICATE")
 	}
@@ -90,16 +111,16 @@ func refuseDER(data []byte) error {
 		return nil
 	}
 	if _, err := x509.ParseCertificates(data); err == nil {
-		return formatError("a certificate in DER, not PEM; convert it with: openssl x509 -inform DER -in FILE -out cert.pem")
+		return foreign(formatError("a certificate in DER, not PEM; convert it with: openssl x509 -inform DER -in FILE -out cert.pem"))
 	}
 	const version3 = "\x02\x01\x03"
 	switch {
 	case parseKey(data) != nil:
-		return formatError("a private key in DER, not PEM; convert it with: openssl pkey -inform DER -in FILE -out key.pem")
+		return foreign(formatError("a private key in DER, not PEM; convert it with: openssl pkey -inform DER -in FILE -out key.pem"))
 	case bytes.HasPrefix(outer.Bytes, []byte(version3)):
-		return formatError("a PKCS #12 archive, not PEM; convert it with: openssl pkcs12 -nodes -in FILE -out pair.pem")
+		return foreign(formatError("a PKCS #12 archive, not PEM; convert it with: openssl pkcs12 -nodes -in FILE -out pair.pem"))
 	case bytes.HasPrefix(outer.Bytes, []byte{asn1.TagOID}):
-		return formatError("PKCS #7 in DER, not PEM; convert it with: openssl pkcs7 -inform DER -print_certs -in FILE -out certs.pem")
+		return foreign(formatError("PKCS #7 in DER, not PEM; convert it with: openssl pkcs7 -inform DER -print_certs -in FILE -out certs.pem"))
 	}
 	return nil
 }

@@ -4,6 +4,7 @@
 package pemfile
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -21,7 +22,7 @@ func ReadFile(path string) ([]byte, error) {
 		return nil, err
 	}
 	if !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%s: %w", path, formatError("not a regular file"))
+		return nil, fmt.Errorf("%s: %w", path, foreign(formatError("not a regular file")))
 	}
 	file, err := os.Open(path)
 	if err != nil {
@@ -36,14 +37,29 @@ func ReadFile(path string) ([]byte, error) {
 }
 
 // A FormatError says that the content is at fault, and not the disk.
-type FormatError struct{ message string }
+type FormatError struct {
+	message string
+	foreign bool
+}
 
 func (e *FormatError) Error() string { return e.message }
 
-func formatError(message string) error { return &FormatError{message} }
+// IsForeign reports whether err is about something other than plain PEM, such
+// as DER or an encrypted key. A file that is still being written never is.
+func IsForeign(err error) bool {
+	format, ok := errors.AsType[*FormatError](err)
+	return ok && format.foreign
+}
 
-func lineError(line int, message string) error {
+func formatError(message string) *FormatError { return &FormatError{message: message} }
+
+func foreign(err *FormatError) error {
+	err.foreign = true
+	return err
+}
+
+func lineError(line int, message string) *FormatError {
 	return formatError(fmt.Sprintf("line %d: %s", line, message))
 }
 
-func tooLarge() error { return formatError("larger than the limit of 4 MiB") }
+func tooLarge() error { return foreign(formatError("larger than the limit of 4 MiB")) }
