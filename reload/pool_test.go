@@ -1,0 +1,45 @@
+package reload_test
+
+import (
+	"bytes"
+	"path/filepath"
+	"testing"
+
+	"github.com/certrotor/certrotor/internal/testfiles"
+	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/testrun"
+	"github.com/certrotor/certrotor/reload"
+)
+
+func TestPoolNeverLosesACAToDamage(t *testing.T) {
+	a, b, file := testpki.NewCA("a"), testpki.NewCA("b"), filepath.Join(t.TempDir(), "ca.crt")
+	both := a.Pool()
+	both.AddCert(b.TLS.Leaf)
+	testfiles.Write(file, []byte("\ufeff"), a.Cert, b.Key, b.Cert)
+	var log testrun.Log
+	pool := testpki.Must(reload.NewPool(reload.PoolConfig{File: file, Logger: log.Logger()}))
+	testrun.Start(t, pool.Run)
+	held := testpki.Must(pool.Wait(t.Context()))
+	if !held.Equal(both) {
+		t.Fatal("the pool does not hold both CAs")
+	}
+	for _, damaged := range [][]byte{b.Cert[:200], b.Cert[40:], bytes.Replace(b.Cert, []byte("MII"), []byte("M*I"), 1)} {
+		testfiles.Replace(file, damaged, a.Cert)
+		testrun.Await(t, "the report", func() bool { return pool.Status().Err != nil })
+		testfiles.Replace(file, b.Cert, a.Cert, a.Cert)
+		testrun.Await(t, "the recovery", func() bool { return pool.Status().Err == nil })
+	}
+	if status := pool.Status(); pool.Current() != held || status.Loads != 1 || log.Count("keeping the last good CA pool") != 3 {
+		t.Errorf("the pool did not stay: %+v", status)
+	}
+}
+
+func TestNewPoolRefusesWhatCannotComeRight(t *testing.T) {
+	der := filepath.Join(t.TempDir(), "ca.der")
+	testfiles.Write(der, testpki.NewCA("ca").TLS.Leaf.Raw)
+	for _, file := range []string{"", der} {
+		if _, err := reload.NewPool(reload.PoolConfig{File: file}); err == nil {
+			t.Errorf("%q was accepted", file)
+		}
+	}
+}
