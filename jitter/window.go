@@ -7,6 +7,7 @@ import (
 	"crypto/x509"
 	"encoding/binary"
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -51,17 +52,16 @@ func (w Window) Bounds(cert *x509.Certificate) (start, end time.Time) {
 //
 // A certificate that was backdated, or cut to its CA's expiry, can be past that
 // point on arrival. So it is never due before half of the time that it had left
-// when it was received. Pass the zero time if that moment is unknown.
+// when it was received, nor within a second. Pass the zero time if that moment
+// is unknown.
 func (w Window) Due(cert *x509.Certificate, received time.Time) time.Time {
 	sum := sha256.Sum256(cert.Raw)
 	due := w.at(cert, float64(binary.BigEndian.Uint64(sum[:])>>11)/(1<<53))
 	if received.IsZero() || !received.Before(cert.NotAfter) {
 		return due
 	}
-	if halfway := between(received, cert.NotAfter, 0.5); halfway.After(due) {
-		return halfway
-	}
-	return due
+	halfway := between(received, cert.NotAfter, 0.5)
+	return slices.MaxFunc([]time.Time{due, halfway, received.Add(time.Second).UTC()}, time.Time.Compare)
 }
 
 // at maps a position from 0 to 1 in the window to a time.

@@ -1,0 +1,105 @@
+package csr
+
+import (
+	"bytes"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/certrotor/certrotor/internal/names"
+)
+
+// A Template is the names to ask for. Order, duplicates, empty entries, the
+// case of DNS names and a final dot make no difference.
+type Template struct {
+	Subject        pkix.Name
+	DNSNames       []string
+	IPAddresses    []net.IP
+	URIs           []*url.URL
+	EmailAddresses []string
+}
+
+// Normalize returns a copy with each name once, sorted and in one spelling. It
+// reports a name that a certificate cannot hold, and a Template without any.
+func (t Template) Normalize() (Template, error) {
+	clean := Template{Subject: cloneName(t.Subject)}
+	for _, name := range t.DNSNames {
+		if name == "" {
+			continue
+		}
+		host, isWildcard := strings.CutPrefix(name, "*.")
+		host, err := names.HostName(host)
+		if err != nil {
+			return Template{}, fmt.Errorf("%q is not a valid DNS name", name)
+		}
+		if isWildcard {
+			host = "*." + host
+		}
+		clean.DNSNames = append(clean.DNSNames, host)
+	}
+	for _, ip := range t.IPAddresses {
+		if len(ip) > 0 && ip.To16() == nil {
+			return Template{}, fmt.Errorf("%v is not a valid IP address", ip)
+		} else if len(ip) > 0 {
+			clean.IPAddresses = append(clean.IPAddresses, slices.Clone(ip.To16()))
+		}
+	}
+	for _, uri := range t.URIs {
+		if uri == nil || uri.String() == "" {
+			continue
+		}
+		parsed, err := url.Parse(uri.String())
+		if err != nil || !parsed.IsAbs() || !isPlainASCII(uri.String()) {
+			return Template{}, fmt.Errorf("%q is not an absolute URI in ASCII", uri.Redacted())
+		}
+		clean.URIs = append(clean.URIs, parsed)
+	}
+	for _, address := range t.EmailAddresses {
+		if address != "" && (!strings.Contains(strings.Trim(address, "@"), "@") || !isPlainASCII(address)) {
+			return Template{}, fmt.Errorf("%q is not an email address in ASCII", address)
+		} else if address != "" {
+			clean.EmailAddresses = append(clean.EmailAddresses, names.Email(address))
+		}
+	}
+	clean.DNSNames = distinct(clean.DNSNames, strings.Compare)
+	clean.IPAddresses = distinct(clean.IPAddresses, func(a, b net.IP) int { return bytes.Compare(a, b) })
+	clean.URIs = distinct(clean.URIs, func(a, b *url.URL) int { return strings.Compare(a.String(), b.String()) })
+	clean.EmailAddresses = distinct(clean.EmailAddresses, strings.Compare)
+	if len(clean.Names()) == 0 {
+		return Template{}, errors.New("the template is empty: give it a subject or a name")
+	}
+	return clean, nil
+}
+
+// Names lists the subject's attributes and the other names, sorted, as in
+// "CN=node-1" and "DNS:node-1.test". Templates with equal Names ask for the same.
+func (t Template) Names() []string {
+	return names.Of(&x509.Certificate{
+		Subject: t.Subject, DNSNames: t.DNSNames, IPAddresses: t.IPAddresses, URIs: t.URIs, EmailAddresses: t.EmailAddresses,
+	})
+}
+
+func cloneName(name pkix.Name) pkix.Name {
+	for _, list := range []*[]string{
+		&name.Country, &name.Organization, &name.OrganizationalUnit, &name.Locality, &name.Province, &name.StreetAddress, &name.PostalCode,
+	} {
+		*list = distinct(slices.DeleteFunc(slices.Clone(*list), func(value string) bool { return value == "" }), strings.Compare)
+	}
+	name.Names, name.ExtraNames = nil, slices.Clone(name.ExtraNames)
+	return name
+}
+
+func distinct[T any](list []T, compare func(a, b T) int) []T {
+	slices.SortFunc(list, compare)
+	return slices.CompactFunc(list, func(a, b T) bool { return compare(a, b) == 0 })
+}
+
+func isPlainASCII(text string) bool {
+	return !strings.ContainsFunc(text, func(r rune) bool { return r <= ' ' || r >= unicode.MaxASCII })
+}

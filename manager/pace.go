@@ -1,0 +1,98 @@
+package manager
+
+import (
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/certrotor/certrotor/internal/names"
+	"github.com/certrotor/certrotor/jitter"
+)
+
+const (
+	changeBurst    = 10
+	changeInterval = time.Minute
+)
+
+// pace keeps a Manager from flooding the API.
+type pace struct {
+	apiErrors, refusals int
+
+	// A failure holds back requests for the same names; other names are news.
+	failedNames names.Set
+	afterError  time.Time
+	afterAnswer time.Time
+	// retryAfter is the server's own wish, and holds back every request.
+	retryAfter time.Time
+
+	// A new certificate with the fault that it was meant to cure holds back that reason alone.
+	repeatReason Reason
+	repeatAt     time.Time
+	repeats      int
+
+	// changesPaid is when the budget for changes is whole again.
+	changesPaid time.Time
+}
+
+func (p pace) retryAt(reason Reason, wanted names.Set) time.Time {
+	at := p.retryAfter
+	if slices.Equal(wanted, p.failedNames) {
+		at = later(at, later(p.afterError, p.afterAnswer))
+	}
+	if reason == p.repeatReason {
+		at = later(at, p.repeatAt)
+	}
+	return at
+}
+
+func (p pace) nextChange() time.Time { return p.changesPaid.Add(-(changeBurst - 1) * changeInterval) }
+
+func (p *pace) changed(now time.Time) { p.changesPaid = later(p.changesPaid, now).Add(changeInterval) }
+
+func (p *pace) apiFailed(asked names.Set, now time.Time, retryAfter time.Duration) {
+	p.apiErrors++
+	p.failedNames, p.afterAnswer = asked, time.Time{}
+	p.afterError = now.Add(jitter.APIBackoff().Delay(p.apiErrors, rand.Float64()))
+	p.retryAfter = now.Add(retryAfter)
+}
+
+func (p *pace) refused(asked names.Set, now time.Time, held *holding) {
+	p.apiErrors = 0
+	p.refusals++
+	p.failedNames, p.afterAnswer = asked, now.Add(refusalDelay(p.refusals, now, held))
+}
+
+// issued follows a new certificate. If it may have to be asked for again for
+// the same reason, doubt is that reason.
+func (p *pace) issued(doubt Reason, now time.Time, held *holding) {
+	repeats := 1
+	if doubt == p.repeatReason {
+		repeats += p.repeats
+	}
+	*p = pace{changesPaid: p.changesPaid}
+	if doubt != "" {
+		p.repeatReason, p.repeats, p.repeatAt = doubt, repeats, now.Add(refusalDelay(repeats, now, held))
+	}
+}
+
+// shift moves every wait along with a clock that was set back.
+func (p *pace) shift(step time.Duration) {
+	for _, at := range []*time.Time{&p.afterError, &p.afterAnswer, &p.retryAfter, &p.repeatAt, &p.changesPaid} {
+		*at = at.Add(step)
+	}
+}
+
+func refusalDelay(failures int, now time.Time, held *holding) time.Duration {
+	backoff := jitter.RefusalBackoff()
+	if held != nil {
+		backoff = backoff.NearExpiry(held.Pair.Leaf.NotAfter.Sub(now))
+	}
+	return backoff.Delay(failures, rand.Float64())
+}
+
+func later(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
+}

@@ -1,0 +1,121 @@
+package manager
+
+import (
+	"crypto/x509"
+	"fmt"
+	"maps"
+	"time"
+
+	"github.com/certrotor/certrotor/csr"
+)
+
+// A State is what a Manager is doing.
+type State string
+
+// The states.
+const (
+	// Idle means that the certificate is right and not due.
+	Idle       State = "idle"
+	NoTemplate State = "no_template"
+	NoClient   State = "no_client"
+	Requesting State = "requesting"
+	// BackingOff follows a failure.
+	BackingOff State = "backing_off"
+	// Throttled follows too many changes of template.
+	Throttled State = "throttled"
+)
+
+// A Reason is why a new certificate is needed. It is empty if none is.
+type Reason string
+
+// The reasons. When several hold, the first one counts.
+const (
+	Missing      Reason = "missing"
+	Expired      Reason = "expired"
+	NotYetValid  Reason = "not_yet_valid"
+	Bootstrapped Reason = "bootstrap_pair"
+	// Rejected comes from [Manager.SetRejected].
+	Rejected Reason = "rejected"
+	// Changed means that other names, usages or another signer are wanted.
+	Changed Reason = "changed"
+	// Forced comes from [Manager.Renew].
+	Forced Reason = "forced"
+	Due    Reason = "due"
+	// Incomplete means that the signer left out a name.
+	Incomplete Reason = "incomplete"
+	// Resumed means that an earlier run left a request pending.
+	Resumed Reason = "resumed"
+)
+
+// A Cause is a kind of failure: one of the constants below, or a [csr.Outcome].
+type Cause string
+
+// The causes besides a request's outcomes.
+const (
+	APIError     Cause = "api"
+	MissingNames Cause = "missing_names"
+	StoreError   Cause = "store"
+	DamagedStore Cause = "damaged_store"
+)
+
+// Status is a Manager's state at one moment.
+type Status struct {
+	State  State
+	Reason Reason
+	// Err is the latest failure, or why there is no template. It is nil once all is well.
+	Err error
+	// RetryAt is set while BackingOff or Throttled.
+	RetryAt time.Time
+
+	// Certificate is the one in hand, also after it has expired, and RotateAt is when it is due.
+	Certificate *x509.Certificate
+	RotateAt    time.Time
+
+	// Request is the name of the request without an answer, if there is one, and
+	// Since is when it was first tried. Stage is empty until the API has it.
+	Request string
+	Since   time.Time
+	Stage   csr.Stage
+
+	// StoreErr is set while a write to the store fails and is being retried.
+	StoreErr error
+	// Damage is what the store had to pass over at the start.
+	Damage error
+
+	// Rotations counts new certificates, and Failures counts failures, since New.
+	Rotations map[Reason]int
+	Failures  map[Cause]int
+}
+
+func (s Status) clone() Status {
+	s.Rotations, s.Failures = maps.Clone(s.Rotations), maps.Clone(s.Failures)
+	return s
+}
+
+// String gives the state and its cause in one sentence.
+func (s Status) String() string {
+	var text string
+	switch {
+	case s.State == Idle:
+		text = "valid, rotating at " + s.RotateAt.Format(time.RFC3339)
+	case s.State == NoTemplate && s.Err != nil:
+		return s.Err.Error()
+	case s.State == NoClient:
+		text = "waiting for an API client"
+	case s.State == Requesting && s.Stage != "":
+		text = fmt.Sprintf("request %s is %s", s.Request, s.Stage)
+	case s.State == Requesting:
+		text = "sending a request"
+	case s.State == Throttled:
+		text = "the names change too often, asking at " + s.RetryAt.UTC().Format(time.RFC3339)
+	case s.State == BackingOff:
+		text = "trying again at " + s.RetryAt.UTC().Format(time.RFC3339)
+	}
+	if s.Err != nil {
+		text += " after: " + s.Err.Error()
+	}
+	if s.StoreErr != nil {
+		text += "; not stored: " + s.StoreErr.Error()
+	}
+	return text
+}

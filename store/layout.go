@@ -1,0 +1,91 @@
+package store
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Config names one certificate's files.
+type Config struct {
+	Dir string
+	// Prefix starts each file's name, as in kubelet-server-current.pem.
+	Prefix string
+	// CertFile and KeyFile name a pair to start from when there is no current file. They are never changed.
+	CertFile, KeyFile string
+	// Keep is the number of generations to keep, the current one included. Zero means three.
+	Keep int
+}
+
+func (c Config) validate() error {
+	switch {
+	case c.Dir == "":
+		return errors.New("the store needs a folder")
+	case c.Prefix == "" || strings.HasPrefix(c.Prefix, ".") || strings.ContainsAny(c.Prefix, "/\\:\x00"):
+		return fmt.Errorf("%q cannot start a file name; use a plain word such as my-agent", c.Prefix)
+	case (c.CertFile == "") != (c.KeyFile == ""):
+		return errors.New("name both a certificate file and a key file, or neither")
+	case c.Keep < 0:
+		return fmt.Errorf("cannot keep %d generations; keep at least 1", c.Keep)
+	}
+	return nil
+}
+
+// CurrentPath is the file that other programs read: the chain, then the key.
+func (c Config) CurrentPath() string { return c.path("-current.pem") }
+
+func (c Config) pendingPath() string { return c.path("-pending.key") }
+
+// updatedPath is a link that the kubelet leaves when its update is interrupted.
+func (c Config) updatedPath() string { return c.path("-updated.pem") }
+
+func (c Config) path(suffix string) string { return filepath.Join(c.Dir, c.Prefix+suffix) }
+
+const generationSuffix = "-2006-01-02-15-04-05.pem"
+
+func (c Config) generationPath(date time.Time) string { return c.path(date.Format(generationSuffix)) }
+
+// generationDate reports whether name is exactly that of a generation.
+func (c Config) generationDate(name string) (time.Time, bool) {
+	suffix, ours := strings.CutPrefix(name, c.Prefix)
+	date, err := time.Parse(generationSuffix, suffix)
+	return date, ours && err == nil && date.Format(generationSuffix) == suffix
+}
+
+// generations returns the dates of the generations, newest first.
+func (c Config) generations() ([]time.Time, error) {
+	entries, err := os.ReadDir(c.Dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var dates []time.Time
+	for _, entry := range slices.Backward(entries) {
+		if date, ok := c.generationDate(entry.Name()); ok && entry.Type().IsRegular() {
+			dates = append(dates, date)
+		}
+	}
+	return dates, err
+}
+
+// resolve returns the generation in Dir that a link names, or else path itself.
+// The kubelet's links are absolute, and lead nowhere under another mount path.
+func (c Config) resolve(path string) string {
+	target, _ := os.Readlink(path)
+	if _, ok := c.generationDate(filepath.Base(target)); ok {
+		if local := filepath.Join(c.Dir, filepath.Base(target)); exists(local) {
+			return local
+		}
+	}
+	return path
+}
+
+// exists is true for a dangling link too, and when in doubt.
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return !errors.Is(err, fs.ErrNotExist)
+}

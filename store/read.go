@@ -1,0 +1,104 @@
+package store
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"syscall"
+
+	"github.com/certrotor/certrotor/internal/pemfile"
+)
+
+// Read returns what [Files.Load] would, but takes no lock and changes nothing.
+// It is safe beside a running writer.
+func Read(config Config) (State, error) {
+	if err := config.validate(); err != nil {
+		return State{}, err
+	}
+	found, err := config.survey()
+	return found.State, err
+}
+
+// A survey is the State of a folder, with what a writer needs to repair it.
+type survey struct {
+	State
+	// source is the file that Current came from, and damaged are the store's files that were passed over.
+	source  string
+	damaged []string
+	// fulfilled means that the pending key on disk is Current's own.
+	fulfilled bool
+}
+
+// survey follows the kubelet's load order, and falls back to older generations
+// only from a damaged file: deleting the current file asks for a new certificate.
+func (c Config) survey() (survey, error) {
+	var s survey
+	link := c.CurrentPath()
+	if !exists(link) {
+		link = c.updatedPath()
+	}
+	if exists(link) {
+		if err := c.loadLinked(&s, link); err != nil {
+			return survey{}, err
+		}
+	}
+	for _, files := range [][2]string{{c.CertFile, c.KeyFile}, {c.path(".crt"), c.path(".key")}} {
+		if s.Current == nil && files[0] != "" && exists(files[0]) && exists(files[1]) {
+			pair, err := pemfile.LoadPair(files[0], files[1])
+			if err == nil {
+				s.Current, s.source = &Entry{Pair: pair}, files[0]
+			} else if !s.passOver(err) {
+				return survey{}, err
+			}
+		}
+	}
+	pending, err := readPending(c.pendingPath())
+	if s.Pending = pending; err != nil && !errors.Is(err, fs.ErrNotExist) && !s.passOver(err, c.pendingPath()) {
+		return survey{}, err
+	}
+	// A kill can fall between saving a certificate and removing its pending key.
+	if s.Pending != nil && s.Current != nil && pemfile.SameKey(s.Current.Pair.Leaf.PublicKey, s.Pending.Key.Public()) {
+		s.Pending, s.fulfilled = nil, true
+	}
+	return s, nil
+}
+
+func (c Config) loadLinked(s *survey, link string) error {
+	first := c.resolve(link)
+	if err := s.try(first); err != nil || s.Current != nil {
+		return err
+	}
+	dates, err := c.generations()
+	for _, date := range dates {
+		if path := c.generationPath(date); path != first && err == nil && s.Current == nil {
+			err = s.try(path)
+		}
+	}
+	return err
+}
+
+func (s *survey) try(path string) error {
+	entry, err := readEntry(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = fmt.Errorf("%s leads to no file: %w", path, fs.ErrNotExist)
+	}
+	if err == nil {
+		s.Current, s.source = entry, path
+	} else if !s.passOver(err, path) {
+		return err
+	}
+	return nil
+}
+
+// passOver records err if it is damage. A missing permission is not: the file
+// may be sound, and a new request would hide the mistake.
+func (s *survey) passOver(err error, ours ...string) bool {
+	_, malformed := errors.AsType[*pemfile.FormatError](err)
+	for _, damage := range []error{fs.ErrNotExist, errNoPending, syscall.ELOOP, syscall.EIO} {
+		malformed = malformed || errors.Is(err, damage)
+	}
+	if malformed {
+		s.Damage, s.damaged = errors.Join(s.Damage, err), append(s.damaged, ours...)
+	}
+	return malformed
+}

@@ -1,0 +1,59 @@
+package store
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/certrotor/certrotor/internal/pemfile"
+)
+
+// Load returns the current file, else the pair that the Config names, else
+// PREFIX.crt with PREFIX.key. A damaged current file gives way to the newest
+// good generation and is set aside. Whatever Load returns becomes the current file.
+//
+// A repair that fails is part of [State.Damage], and no error.
+func (f *Files) Load() (State, error) {
+	var found survey
+	err := f.write(func() (err error) {
+		if found, err = f.config.survey(); err != nil {
+			return err
+		}
+		for _, path := range found.damaged {
+			found.Damage = errors.Join(found.Damage, f.setAside(path))
+		}
+		if found.Current != nil {
+			found.Damage = errors.Join(found.Damage, f.restoreCurrent(found))
+		}
+		if found.fulfilled {
+			_ = f.disk.Remove(f.config.pendingPath())
+		}
+		return nil
+	})
+	return found.State, err
+}
+
+func (f *Files) setAside(path string) error {
+	aside := path + ".damaged"
+	for n := 2; exists(aside) && n < 1000; n++ {
+		aside = fmt.Sprint(path, ".damaged-", n)
+	}
+	return f.disk.Rename(path, aside)
+}
+
+func (f *Files) restoreCurrent(found survey) error {
+	current := f.config.CurrentPath()
+	target, _ := os.Readlink(current)
+	if found.source == current || target == filepath.Base(found.source) {
+		return nil
+	}
+	if date, ok := f.config.generationDate(filepath.Base(found.source)); !ok || found.source != f.config.generationPath(date) {
+		return f.save(*found.Current)
+	}
+	data, err := pemfile.ReadFile(found.source)
+	if err != nil {
+		return err
+	}
+	return f.makeCurrent(found.source, data)
+}
