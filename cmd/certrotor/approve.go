@@ -1,5 +1,131 @@
 package main
 
-import "github.com/spf13/cobra"
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"strings"
 
-func newApproveCommand(*app) *cobra.Command { return &cobra.Command{Use: "approve", Hidden: true} }
+	"github.com/spf13/cobra"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/certrotor/certrotor/approver"
+	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/metrics"
+)
+
+type approveFlags struct {
+	operator operatorFlags
+	monitor  monitorFlags
+	config   approver.Config
+	cidrs    []string
+	checkDNS bool
+}
+
+func newApproveCommand(a *app) *cobra.Command {
+	var f approveFlags
+	cmd := &cobra.Command{
+		Use:   "approve --allow-cidr CIDR...",
+		Short: "Approve the serving requests of kubelets and certrotor agents",
+		Long: `Decide requests to the signer kubernetes.io/kubelet-serving, which Kubernetes
+never approves by itself.
+
+A request is approved when it comes from the node in its subject, and every name
+in it is allowed below and listed in the status of that Node alone. A request that
+can never qualify is denied. Any other waits, and the log says for what.
+
+A node writes its own status, so keep --allow-cidr and --allow-dns narrow. The API
+server's own names and its Service IP are never approved. Replicas with the same
+flags can run side by side.`,
+		Example: `  # See what would happen, and change nothing
+  certrotor approve --allow-cidr 10.0.0.0/16 --dry-run
+
+  # Allow each node its own name, bare or in one domain
+  certrotor approve --allow-cidr 10.0.0.0/16 --allow-dns '{node}(\.nodes\.example\.com)?'
+
+  # Keep a load balancer's IP from every node, and leave denials to a person
+  certrotor approve --allow-cidr 10.0.0.0/16,fd00:10::/64 --reserve 10.0.0.10 --never-deny`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context(), a.log) },
+	}
+	flags := cmd.Flags()
+	flags.StringSliceVar(&f.cidrs, "allow-cidr", nil, "`range` of the IPs that nodes may have (required, repeatable)")
+	flags.StringArrayVar(&f.config.AllowDNS, "allow-dns", nil,
+		"`regexp` for a whole DNS name, in which {node} is the node's name (repeatable; default: {node})")
+	flags.StringSliceVar(&f.config.Reserved, "reserve", nil, "IP or DNS `name` never to approve, such as the API server's load balancer (repeatable)")
+	flags.DurationVar(&f.config.MaxLifetime, "max-lifetime", approver.DefaultMaxLifetime, "longest lifetime that a request may ask for")
+	flags.BoolVar(&f.checkDNS, "check-dns", false, "wait until each DNS name resolves only to the node's own allowed IPs")
+	flags.BoolVar(&f.config.DryRun, "dry-run", false, "log verdicts, and write none")
+	flags.BoolVar(&f.config.NeverDeny, "never-deny", false, "leave pending what would be denied")
+	f.operator.register(flags)
+	f.monitor.register(flags)
+	return cmd
+}
+
+func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
+	config := f.config
+	config.Logger = log
+	if config.AllowCIDRs, err = parseAllowedRanges(f.cidrs); err != nil {
+		return err
+	}
+	if config.MaxLifetime == 0 {
+		return errors.New("--max-lifetime is 0; give a duration of 10m or more")
+	}
+	if f.checkDNS {
+		config.Resolver = net.DefaultResolver
+	}
+	if err := f.connect(&config); err != nil {
+		return err
+	}
+	judge, err := approver.New(config)
+	if err != nil {
+		return fmt.Errorf("%w; see certrotor approve --help", err)
+	}
+	monitor, err := f.monitor.listen(log, func() error { return judge.Status().Err }, metrics.Approver(judge.Status))
+	if err != nil {
+		return err
+	}
+	return runTasks(ctx, judge.Run, monitor)
+}
+
+func (f *approveFlags) connect(config *approver.Config) error {
+	restConfig, err := f.operator.restConfig()
+	if err != nil {
+		return err
+	}
+	conn, err := kube.Connect(restConfig)
+	if err != nil {
+		return fmt.Errorf("%w; check --kubeconfig and --context", err)
+	}
+	if config.Requests, err = kube.CSRs().On(conn, ""); err != nil {
+		return err
+	}
+	if config.Nodes, err = kube.Nodes().On(conn, ""); err != nil {
+		return err
+	}
+	config.Services, err = kube.Type[*corev1.Service, *corev1.ServiceList]{
+		Resource: corev1.SchemeGroupVersion.WithResource("services"),
+		Kind:     "Service",
+		New:      func() *corev1.Service { return new(corev1.Service) },
+		NewList:  func() *corev1.ServiceList { return new(corev1.ServiceList) },
+	}.On(conn, corev1.NamespaceDefault)
+	return err
+}
+
+func parseAllowedRanges(texts []string) (ranges []netip.Prefix, err error) {
+	if len(texts) == 0 {
+		return nil, errors.New("--allow-cidr is required, because a node can list any IP in its own status; " +
+			"give the ranges of your nodes, as in --allow-cidr 10.0.0.0/16")
+	}
+	for _, text := range texts {
+		prefix, err := netip.ParsePrefix(strings.TrimSpace(text))
+		if err != nil {
+			return nil, fmt.Errorf("--allow-cidr %q is not a range; write it as 10.0.0.0/16, 10.0.0.7/32 or fd00::/64", text)
+		}
+		ranges = append(ranges, prefix)
+	}
+	return ranges, nil
+}

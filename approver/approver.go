@@ -1,0 +1,59 @@
+// Package approver decides requests to the kubernetes.io/kubelet-serving
+// signer, which Kubernetes never approves by itself.
+//
+// It approves a request from the node in the subject, for names that the
+// operator allows and that this Node alone lists in its status. It denies a
+// request that can never qualify. Any other request waits, and is judged again
+// when the cause changes.
+//
+// A node writes its own status, so the lists in [Config] are the real guard.
+// docs/approver.md has the rules, the reasons and the threat model.
+package approver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"sync/atomic"
+)
+
+// An Approver watches requests and Nodes, and makes no API read for a request.
+// Any number with the same Config may run at once: only one verdict is written.
+type Approver struct {
+	config  Config
+	policy  *policy
+	ledger  *ledger
+	running atomic.Bool
+}
+
+// New checks config, and starts nothing.
+func New(config Config) (*Approver, error) {
+	if config.Requests == nil || config.Nodes == nil {
+		return nil, errors.New("an approver needs clients for Requests and Nodes")
+	}
+	policy, err := newPolicy(config)
+	if err != nil {
+		return nil, err
+	}
+	if config.Services == nil && !policy.reservesAnIP() {
+		return nil, errors.New("an approver must know the API server's Service IP: set Services, or put that IP in Reserved")
+	}
+	config.Logger = cmp.Or(config.Logger, slog.Default())
+	return &Approver{config: config, policy: policy, ledger: newLedger()}, nil
+}
+
+// Run judges requests until ctx ends, and then returns nil. It retries after
+// every error of the API; the log and [Approver.Status] report those.
+func (a *Approver) Run(ctx context.Context) error {
+	if !a.running.CompareAndSwap(false, true) {
+		return errors.New("the approver is already running")
+	}
+	defer a.running.Store(false)
+	defer a.ledger.stop()
+	newLoop(a).run(ctx)
+	return nil
+}
+
+// Status returns a snapshot. It is safe to call at any time, from any goroutine.
+func (a *Approver) Status() Status { return a.ledger.snapshot() }

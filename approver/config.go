@@ -1,0 +1,75 @@
+package approver
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+	"time"
+
+	certv1 "k8s.io/api/certificates/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
+)
+
+// DefaultMaxLifetime admits a request for a year, leap or not.
+const DefaultMaxLifetime = 366 * 24 * time.Hour
+
+// Config says what an [Approver] allows, and how it reaches the cluster.
+type Config struct {
+	// Requests and Nodes are required.
+	Requests RequestClient
+	Nodes    NodeClient
+	// Services tells the API server's Service IP, which is never approved.
+	// Nothing is judged until it is known. Services may be nil only if Reserved
+	// holds that IP.
+	Services ServiceClient
+
+	// AllowCIDRs holds the ranges of the IPs that may be approved. It is required.
+	AllowCIDRs []netip.Prefix
+	// AllowDNS holds regular expressions, one of which must match the whole of
+	// each DNS name, in any letter case and without a final dot. In them, {node}
+	// is the node's name taken literally. Empty means {node}.
+	AllowDNS []string
+	// Reserved holds further IPs and DNS names that are never approved, such as
+	// those of a load balancer in front of the API server.
+	Reserved []string
+	// MaxLifetime bounds the lifetime that a request may ask for. A request that
+	// asks for none, as a kubelet's does, gets the signer's. Zero means [DefaultMaxLifetime].
+	MaxLifetime time.Duration
+	// Resolver, if set, makes a request wait until each DNS name in it resolves
+	// only to IPs that the node could have approved.
+	Resolver Resolver
+
+	// DryRun logs and counts verdicts, and writes none.
+	DryRun bool
+	// NeverDeny logs and counts denials, and leaves those requests pending.
+	NeverDeny bool
+	// Logger gets each verdict with its reason. Nil means [slog.Default].
+	Logger *slog.Logger
+}
+
+// RequestClient is satisfied by a clientset's CertificatesV1().CertificateSigningRequests().
+type RequestClient interface {
+	List(context.Context, metav1.ListOptions) (*certv1.CertificateSigningRequestList, error)
+	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
+	UpdateApproval(ctx context.Context, name string, request *certv1.CertificateSigningRequest,
+		options metav1.UpdateOptions) (*certv1.CertificateSigningRequest, error)
+}
+
+// NodeClient is satisfied by a clientset's CoreV1().Nodes().
+type NodeClient interface {
+	List(context.Context, metav1.ListOptions) (*corev1.NodeList, error)
+	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
+}
+
+// ServiceClient is satisfied by a clientset's CoreV1().Services("default").
+type ServiceClient interface {
+	List(context.Context, metav1.ListOptions) (*corev1.ServiceList, error)
+	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
+}
+
+// Resolver is satisfied by [net.DefaultResolver]. It is called from many goroutines at once.
+type Resolver interface {
+	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
+}

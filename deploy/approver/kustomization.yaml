@@ -1,0 +1,12 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [namespace.yaml, rbac.yaml, deployment.yaml]
+
+# Each entry is a flag of "certrotor approve". A change rolls the Deployment.
+configMapGenerator:
+- name: certrotor-approver
+  namespace: certrotor-system
+  literals:
+  # Set this to your nodes' ranges, separated by commas. Until then the approver refuses to start.
+  - CERTROTOR_ALLOW_CIDR=
+  - CERTROTOR_ALLOW_DNS={node}
