@@ -68,6 +68,10 @@ func (l *loop) startAttempt(ctx context.Context) {
 	if l.attempt != nil {
 		return
 	}
+	if l.isChange() {
+		l.pace.changed(l.now)
+	}
+	l.lastAsked = l.wanted
 	p := l.pending
 	if p.reason == "" || p.shelved {
 		p.reason, p.shelved = l.decision.reason, false
@@ -104,10 +108,6 @@ func (l *loop) replacePending() error {
 	if err != nil {
 		return err
 	}
-	if l.isChange() {
-		l.pace.changed(l.now)
-	}
-	l.lastAsked = l.wanted
 	l.pending = &pending{Pending: &store.Pending{Key: key, Name: request.Name(), Since: l.now}, request: request, names: l.wanted}
 	return nil
 }

@@ -59,21 +59,23 @@ func (l *loop) receive(pair *tls.Certificate) {
 		if len(answer.lacking) > 0 {
 			l.refuse(MissingNames, fmt.Errorf("%w, so the present certificate stays", answer.lackingError()))
 		}
-		return // Or it answers an earlier template, and can be fetched again if that comes back.
+		// Otherwise it answers an earlier template, and can be fetched again if that comes back.
+		p.shelved = len(answer.lacking) == 0
+		return
 	}
 
-	l.held, l.pending, l.forced = answer, nil, false
+	l.own, l.pending, l.forced = answer, nil, false
 	l.report.stored(l.keeper.keep(answer.Entry, l.now))
 	l.report.rotated(p, answer)
-	var doubt Reason
-	if p.reason == Rejected {
-		doubt = Rejected
+	var doubts []Reason
+	if p.reason == Rejected || l.rejected {
+		doubts = append(doubts, Rejected)
 	}
 	if len(answer.lacking) > 0 {
-		doubt = Incomplete
+		doubts = append(doubts, Incomplete)
 		l.report.failed(MissingNames, answer.lackingError())
 	}
-	l.pace.issued(doubt, l.now, answer)
+	l.pace.issued(doubts, l.now, answer)
 }
 
 func (h *holding) lackingError() error {

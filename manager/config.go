@@ -38,8 +38,8 @@ type Config struct {
 
 	// Store is memory if nil.
 	Store Store
-	// Bootstrap is a pair that hosts may share. It is used while the store has
-	// no valid one, is replaced at the first chance, and is never stored.
+	// Bootstrap is a pair that hosts may share. It is used whenever there is
+	// no other valid one, is replaced at the first chance, and is never stored.
 	Bootstrap *tls.Certificate
 
 	// Logger is slog.Default() if nil.

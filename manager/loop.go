@@ -2,9 +2,9 @@ package manager
 
 import (
 	"context"
-	"fmt"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/store"
 )
@@ -16,6 +16,9 @@ type loop struct {
 	clock   wallclock.Clock
 	now     time.Time
 
+	// Either may be nil. The facts hold the one that is in use.
+	own, bootstrap *holding
+
 	orders orders
 	facts
 	decision decision
@@ -23,38 +26,6 @@ type loop struct {
 	attempt  *attempt
 	keeper   keeper
 	report   report
-}
-
-func newLoop(m *Manager, config Config) (*loop, error) {
-	stored, err := config.Store.Load()
-	if err != nil {
-		return nil, fmt.Errorf("load the stored certificate: %w", err)
-	}
-	l := &loop{manager: m, config: config, clock: wallclock.Clock{Source: config.Clock}, report: newReport(config.Logger, stored.Damage)}
-	l.now = l.clock.Now()
-	l.keeper = keeper{store: config.Store, saved: stored.Pending}
-	if stored.Pending != nil {
-		l.pending = &pending{Pending: stored.Pending, filed: true}
-	}
-	if stored.Current != nil {
-		if l.held, err = newHolding(*stored.Current, config); err != nil {
-			return nil, fmt.Errorf("the stored certificate: %w", err)
-		}
-		l.lastAsked = l.held.requested
-		if len(l.held.lacking) > 0 && l.held.Received.Before(l.now) {
-			l.pace.issued(Incomplete, l.held.Received, l.held)
-			l.report.err = l.held.lackingError()
-		}
-	}
-	if config.Bootstrap != nil && (l.held == nil || l.held.expired(l.now)) {
-		if l.held, err = newHolding(store.Entry{Pair: config.Bootstrap}, config); err != nil {
-			return nil, fmt.Errorf("the bootstrap pair: %w", err)
-		}
-		l.held.shared = true
-	}
-	l.think()
-	l.publish()
-	return l, nil
 }
 
 func (l *loop) run(ctx context.Context) {
@@ -75,6 +46,10 @@ func (l *loop) run(ctx context.Context) {
 		case <-l.manager.wake:
 		case <-l.clock.Alarm(l.nextAlarm()):
 		case result := <-results:
+			if result.err != nil && ctx.Err() != nil {
+				l.endAttempt() // Being stopped is no failure.
+				return
+			}
 			l.readClock()
 			l.conclude(result)
 		}
@@ -103,6 +78,9 @@ func (l *loop) think() {
 		l.stopAttempt()
 		l.pace.apiErrors, l.pace.afterError = 0, time.Time{}
 	}
+	if l.held = l.own; l.own == nil || l.own.expired(l.now) && l.bootstrap != nil && !l.bootstrap.expired(l.now) {
+		l.held = l.bootstrap
+	}
 	l.wanted, l.hasClient = l.orders.wanted, l.orders.clientFor != nil
 	l.rejected = l.held != nil && l.held.Pair == l.orders.rejected
 	l.resumable = l.pendingFits() && l.pending.filed && !l.pending.shelved
@@ -117,11 +95,14 @@ func (l *loop) act(ctx context.Context) {
 		// An answer for the previous names may beat what is in hand, so a running attempt goes on.
 	case Idle:
 		l.stopAttempt()
-		l.report.err = nil
+		l.report.err, l.lastAsked = nil, l.wanted
 		if l.pending != nil {
 			l.pending.shelved = true
 		}
 	default:
+		if l.attempt != nil && l.isChange() {
+			l.lastAsked = names.Set{} // To take the attempt up again is a change too.
+		}
 		l.stopAttempt()
 	}
 	l.save()
@@ -138,9 +119,9 @@ func (l *loop) save() {
 func (l *loop) nextAlarm() (next time.Time) {
 	candidates := []time.Time{l.decision.until, l.keeper.retryAt}
 	if l.held != nil {
-		candidates = append(candidates, l.held.Pair.Leaf.NotAfter, l.held.Pair.Leaf.NotBefore.Add(-clockSkew))
+		candidates = append(candidates, l.held.due, l.held.Pair.Leaf.NotAfter, l.held.Pair.Leaf.NotBefore.Add(-clockSkew))
 		// An expired certificate is valid again if a wrong clock is set back.
-		if l.held.expired(l.now) {
+		if l.own != nil && l.own.expired(l.now) || l.held.expired(l.now) {
 			candidates = append(candidates, l.now.Add(wallclock.Slice))
 		}
 	}

@@ -25,10 +25,10 @@ type pace struct {
 	// retryAfter is the server's own wish, and holds back every request.
 	retryAfter time.Time
 
-	// A new certificate with the fault that it was meant to cure holds back that reason alone.
-	repeatReason Reason
-	repeatAt     time.Time
-	repeats      int
+	// A new certificate with a fault that it was meant to cure holds back those reasons alone.
+	doubts   []Reason
+	repeatAt time.Time
+	repeats  int
 
 	// changesPaid is when the budget for changes is whole again.
 	changesPaid time.Time
@@ -39,7 +39,7 @@ func (p pace) retryAt(reason Reason, wanted names.Set) time.Time {
 	if slices.Equal(wanted, p.failedNames) {
 		at = later(at, later(p.afterError, p.afterAnswer))
 	}
-	if reason == p.repeatReason {
+	if slices.Contains(p.doubts, reason) {
 		at = later(at, p.repeatAt)
 	}
 	return at
@@ -62,16 +62,12 @@ func (p *pace) refused(asked names.Set, now time.Time, held *holding) {
 	p.failedNames, p.afterAnswer = asked, now.Add(refusalDelay(p.refusals, now, held))
 }
 
-// issued follows a new certificate. If it may have to be asked for again for
-// the same reason, doubt is that reason.
-func (p *pace) issued(doubt Reason, now time.Time, held *holding) {
-	repeats := 1
-	if doubt == p.repeatReason {
-		repeats += p.repeats
-	}
+// issued follows a new certificate. The doubts are the reasons for which it may have to be asked for again.
+func (p *pace) issued(doubts []Reason, now time.Time, held *holding) {
+	repeats := p.repeats + 1
 	*p = pace{changesPaid: p.changesPaid}
-	if doubt != "" {
-		p.repeatReason, p.repeats, p.repeatAt = doubt, repeats, now.Add(refusalDelay(repeats, now, held))
+	if len(doubts) > 0 {
+		p.doubts, p.repeats, p.repeatAt = doubts, repeats, now.Add(refusalDelay(repeats, now, held))
 	}
 }
 

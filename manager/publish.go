@@ -21,6 +21,14 @@ func (l *loop) publish() Status {
 		State: l.decision.state, Reason: l.decision.reason, Err: l.report.err, StoreErr: l.report.storeErr,
 		Damage: l.report.damage, Rotations: l.report.rotations, Failures: l.report.failures,
 	}
+	if l.attempt != nil {
+		if stage := l.attempt.stage.Load(); stage != nil {
+			s.Stage = *stage
+		}
+	}
+	if s.Stage != "" && l.report.cause == APIError {
+		s.Err = nil // The API answers again.
+	}
 	if rejection := l.rejection(); rejection != nil && s.Err != nil {
 		s.Err = fmt.Errorf("%w; %w", rejection, s.Err)
 	} else if rejection != nil {
@@ -37,11 +45,6 @@ func (l *loop) publish() Status {
 	}
 	if p := l.pending; p != nil && !p.shelved && !p.spent {
 		s.Request, s.Since = p.Name, p.Since
-	}
-	if l.attempt != nil {
-		if stage := l.attempt.stage.Load(); stage != nil {
-			s.Stage = *stage
-		}
 	}
 	if last := l.manager.status.Load(); last == nil || !reflect.DeepEqual(*last, s) {
 		l.manager.status.Store(new(s.clone()))

@@ -15,7 +15,9 @@ type report struct {
 	failures  map[Cause]int
 
 	err, storeErr, damage error
-	lastWait              string
+	// cause is that of err.
+	cause    Cause
+	lastWait string
 }
 
 func newReport(log *slog.Logger, damage error) report {
@@ -46,7 +48,7 @@ func (r *report) failed(cause Cause, err error) {
 	if r.err == nil || r.err.Error() != err.Error() {
 		r.log.Warn("will try again", "cause", cause, "error", err)
 	}
-	r.err = err
+	r.err, r.cause = err, cause
 }
 
 func (r *report) stored(err error) {

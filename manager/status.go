@@ -62,7 +62,8 @@ const (
 type Status struct {
 	State  State
 	Reason Reason
-	// Err is the latest failure, or why there is no template. It is nil once all is well.
+	// Err is the latest failure, or why there is no template. It is nil once all is
+	// well, and an API error ends as soon as the API shows the request.
 	Err error
 	// RetryAt is set while BackingOff or Throttled.
 	RetryAt time.Time
