@@ -43,7 +43,7 @@ func (w Window) Validate() error {
 
 // Bounds returns the start and the end of the window in cert's lifetime.
 func (w Window) Bounds(cert *x509.Certificate) (start, end time.Time) {
-	return w.at(cert, 0), w.at(cert, 1)
+	return between(cert.NotBefore, cert.NotAfter, w.share(0)), between(cert.NotBefore, cert.NotAfter, w.share(1))
 }
 
 // Due returns the time at which to replace cert. A hash of the certificate
@@ -52,22 +52,24 @@ func (w Window) Bounds(cert *x509.Certificate) (start, end time.Time) {
 //
 // A certificate that was backdated, or cut to its CA's expiry, can be past that
 // point on arrival. So it is never due before half of the time that it had left
-// when it was received, nor within a second. Pass the zero time if that moment
-// is unknown.
+// when it was received, nor within a second. A point in the first half of the
+// lifetime lowers that half to its own share. Pass the zero time if the moment
+// of arrival is unknown.
 func (w Window) Due(cert *x509.Certificate, received time.Time) time.Time {
 	sum := sha256.Sum256(cert.Raw)
-	due := w.at(cert, float64(binary.BigEndian.Uint64(sum[:])>>11)/(1<<53))
+	share := w.share(float64(binary.BigEndian.Uint64(sum[:])>>11) / (1 << 53))
+	due := between(cert.NotBefore, cert.NotAfter, share)
 	if received.IsZero() || !received.Before(cert.NotAfter) {
 		return due
 	}
-	halfway := between(received, cert.NotAfter, 0.5)
-	return slices.MaxFunc([]time.Time{due, halfway, received.Add(time.Second).UTC()}, time.Time.Compare)
+	earliest := between(received, cert.NotAfter, min(share, 0.5))
+	return slices.MaxFunc([]time.Time{due, earliest, received.Add(time.Second).UTC()}, time.Time.Compare)
 }
 
-// at maps a position from 0 to 1 in the window to a time.
-func (w Window) at(cert *x509.Certificate, position float64) time.Time {
+// share maps a position from 0 to 1 in the window to a share of the lifetime.
+func (w Window) share(position float64) float64 {
 	w = w.orDefault()
-	return between(cert.NotBefore, cert.NotAfter, 1-w.Threshold-w.Spread+2*w.Spread*position)
+	return 1 - w.Threshold - w.Spread + 2*w.Spread*position
 }
 
 // between counts in milliseconds because a Duration ends at 292 years, and
