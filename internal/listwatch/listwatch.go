@@ -34,6 +34,7 @@ const (
 // An Object is a pointer to an API object.
 type Object interface {
 	runtime.Object
+	GetName() string
 	GetResourceVersion() string
 }
 
@@ -100,14 +101,15 @@ func (s Stream[T, L]) Events(ctx context.Context) iter.Seq2[Event[T], error] {
 				failures = 0
 			}
 			outdated := apierrors.IsResourceExpired(err) || apierrors.IsGone(err)
-			if err != nil {
-				// The server may have been rebuilt, and would keep silent about a version from its future.
-				c.After = ""
-				if !outdated && !yield(Event[T]{}, err) {
-					return
-				}
+			if err != nil && !outdated && !yield(Event[T]{}, err) {
+				return
 			}
 			routine := (err == nil || outdated) && failures <= 1
+			// The server may have been rebuilt, and would keep silent about a version from its
+			// future. And client-go passes a broken connection off as a watch that ends at once.
+			if err != nil || !routine {
+				c.After = ""
+			}
 			if !routine && !wallclock.Sleep(ctx, max(jitter.APIBackoff().Delay(failures, rand.Float64()), RetryAfter(err))) {
 				return
 			}
