@@ -1,6 +1,8 @@
 package store
 
 import (
+	"crypto"
+	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -45,6 +47,13 @@ func encodeEntry(entry Entry) ([]byte, error) {
 	if entry.Pair == nil || len(entry.Pair.Certificate) == 0 {
 		return nil, errors.New("the entry has no certificate")
 	}
+	leaf, err := x509.ParseCertificate(entry.Pair.Certificate[0])
+	if err != nil {
+		return nil, err
+	}
+	if key, ok := entry.Pair.PrivateKey.(crypto.Signer); !ok || !pemfile.SameKey(leaf.PublicKey, key.Public()) {
+		return nil, errors.New("the entry's key does not match its certificate")
+	}
 	line, noteErr := note{Received: entry.Received.UTC(), Signer: entry.Signer, Requested: entry.Requested}.line()
 	key, keyErr := pemfile.EncodeKey(entry.Pair.PrivateKey)
 	return slices.Concat(pemfile.EncodeCertificates(entry.Pair.Certificate...), line, key), errors.Join(noteErr, keyErr)
@@ -64,6 +73,9 @@ func readEntry(path string) (*Entry, error) {
 }
 
 func encodePending(pending Pending) ([]byte, error) {
+	if pending.Key == nil || pending.Name == "" {
+		return nil, fmt.Errorf("the pending request: %w", errNoPending)
+	}
 	line, noteErr := note{Request: pending.Name, Since: pending.Since.UTC()}.line()
 	key, keyErr := pemfile.EncodeKey(pending.Key)
 	return slices.Concat(line, key), errors.Join(noteErr, keyErr)

@@ -21,7 +21,7 @@ func (f *Files) Load() (State, error) {
 			return err
 		}
 		for _, path := range found.damaged {
-			found.Damage = errors.Join(found.Damage, f.setAside(path))
+			found.Damage = errors.Join(found.Damage, f.setAside(path, found.Current != nil))
 		}
 		if found.Current != nil {
 			found.Damage = errors.Join(found.Damage, f.restoreCurrent(found))
@@ -34,10 +34,15 @@ func (f *Files) Load() (State, error) {
 	return found.State, err
 }
 
-func (f *Files) setAside(path string) error {
+func (f *Files) setAside(path string, replaceable bool) error {
 	aside := path + ".damaged"
 	for n := 2; exists(aside) && n < 1000; n++ {
 		aside = fmt.Sprint(path, ".damaged-", n)
+	}
+	// A current file stays until it is replaced. Were it missing after a kill,
+	// the next start would not look for the good generation.
+	if replaceable && path == f.config.CurrentPath() && f.disk.Link(path, aside) == nil {
+		return nil
 	}
 	return f.disk.Rename(path, aside)
 }

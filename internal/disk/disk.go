@@ -74,6 +74,11 @@ func (w Writer) Rename(from, to string) error {
 	return w.do("sync folder", func() error { return syncFolder(filepath.Dir(to)) })
 }
 
+// Link gives a file a second name, which must be free.
+func (w Writer) Link(from, to string) error {
+	return w.do("link", func() error { return os.Link(from, to) })
+}
+
 // Remove deletes path if it exists.
 func (w Writer) Remove(path string) error {
 	err := w.do("remove", func() error { return os.Remove(path) })

@@ -4,8 +4,10 @@ package disk
 
 import (
 	"cmp"
+	"errors"
 	"io/fs"
 	"os"
+	"syscall"
 )
 
 // HasSymlinks reports whether any user can make a symbolic link.
@@ -24,5 +26,9 @@ func syncFolder(path string) error {
 	if err != nil {
 		return err
 	}
-	return cmp.Or(folder.Sync(), folder.Close())
+	// Some network and shared-folder file systems cannot flush a folder at all.
+	if err = folder.Sync(); errors.Is(err, syscall.EINVAL) || errors.Is(err, errors.ErrUnsupported) {
+		err = nil
+	}
+	return cmp.Or(err, folder.Close())
 }
