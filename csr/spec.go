@@ -10,6 +10,7 @@ import (
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/certrotor/certrotor/internal/csrobject"
 )
@@ -29,8 +30,8 @@ type Spec struct {
 func (s Spec) Validate() error {
 	const shortest, longest = 10 * time.Minute, math.MaxInt32 * time.Second
 	switch domain, path, _ := strings.Cut(s.SignerName, "/"); {
-	case !strings.Contains(domain, ".") || path == "":
-		return fmt.Errorf("signer name %q is not a domain and a path, such as %s", s.SignerName, certv1.KubeletServingSignerName)
+	case !strings.Contains(domain, ".") || !isLowerCaseName(domain) || !isLowerCaseName(path):
+		return fmt.Errorf("signer name %q is not a domain and a path in lower case, such as %s", s.SignerName, certv1.KubeletServingSignerName)
 	case s.Lifetime != 0 && (s.Lifetime < shortest || s.Lifetime > longest):
 		return fmt.Errorf("lifetime %v is out of the API's range; ask for 10 minutes to 68 years", s.Lifetime)
 	case len(s.purposes()) == 0:
@@ -38,6 +39,10 @@ func (s Spec) Validate() error {
 	}
 	_, _, err := csrobject.Usages(s.Usages)
 	return err
+}
+
+func isLowerCaseName(name string) bool {
+	return !slices.ContainsFunc(strings.Split(name, "."), func(part string) bool { return len(validation.IsDNS1123Subdomain(part)) > 0 })
 }
 
 func (s Spec) purposes() []certv1.KeyUsage {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"encoding/asn1"
 	"errors"
 	"fmt"
 	"net"
@@ -29,6 +30,9 @@ type Template struct {
 // reports a name that a certificate cannot hold, and a Template without any.
 func (t Template) Normalize() (Template, error) {
 	clean := Template{Subject: cloneName(t.Subject)}
+	if _, err := asn1.Marshal(clean.Subject.ToRDNSequence()); err != nil {
+		return Template{}, fmt.Errorf("a certificate cannot hold the subject %q: %w", clean.Subject, err)
+	}
 	for _, name := range t.DNSNames {
 		if name == "" {
 			continue
@@ -57,6 +61,9 @@ func (t Template) Normalize() (Template, error) {
 		parsed, err := url.Parse(uri.String())
 		if err != nil || !parsed.IsAbs() || !isPlainASCII(uri.String()) {
 			return Template{}, fmt.Errorf("%q is not an absolute URI in ASCII", uri.Redacted())
+		}
+		if parsed.Host != "" && slices.Contains(strings.Split(parsed.Host, "."), "") {
+			return Template{}, fmt.Errorf("the host of %q has a stray dot", uri.Redacted())
 		}
 		clean.URIs = append(clean.URIs, parsed)
 	}

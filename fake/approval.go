@@ -6,6 +6,8 @@ import (
 	certv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/certrotor/certrotor/internal/csrobject"
 )
 
 // A Verdict is what [Config.Decide] makes of a request.
@@ -31,7 +33,7 @@ func (c *Cluster) Requests() []*certv1.CertificateSigningRequest {
 	return c.requests.all()
 }
 
-// Approve approves a request, which is then signed.
+// Approve approves a request, which is then signed. To approve it again changes nothing.
 func (c *Cluster) Approve(name string) error { return c.decide(name, certv1.CertificateApproved, "") }
 
 // Deny denies a request with this message.
@@ -55,7 +57,7 @@ func (c *Cluster) decide(name string, kind certv1.RequestConditionType, message 
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	request, err := c.requests.get(name)
-	if err != nil {
+	if err != nil || csrobject.Condition(request, kind) != nil {
 		return err
 	}
 	return c.addCondition(request, kind, "Fake"+string(kind), message)
