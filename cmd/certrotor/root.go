@@ -47,6 +47,10 @@ Put each value of a repeatable flag on a line of its own.`,
 	})
 	logging.register(root.PersistentFlags())
 	root.AddCommand(
+		newAgentCommand(&a),
+		newRequestCommand(&a),
+		newRenewCommand(),
+		newVersionCommand(),
 		newTrustCommand(&a),
 		newApproveCommand(&a),
 	)

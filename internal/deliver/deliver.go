@@ -1,0 +1,144 @@
+// Package deliver hands a certificate to other programs: as separate files, and
+// with hooks after each change. It follows the certificate, and never holds it up.
+package deliver
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/certrotor/certrotor/internal/latest"
+	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/jitter"
+)
+
+// A Source is a manager, or a key pair from files.
+type Source interface {
+	Current() *tls.Certificate
+	Changed() <-chan struct{}
+}
+
+// Config describes a delivery.
+type Config struct {
+	Source Source
+	// Name, such as "serving", is one of the hooks' facts.
+	Name string
+	// CertFile and KeyFile are where the Source keeps the pair. Without Dir, hooks are pointed there.
+	CertFile, KeyFile string
+
+	// Dir, if set, gets tls.crt and tls.key with this Mode and, if set, this numeric Group.
+	Dir   string
+	Mode  fs.FileMode
+	Group *int
+
+	Hooks []Hook
+	// Timeout limits each try of a hook, and Retries the tries after the first.
+	Timeout time.Duration
+	Retries int
+	// Marker, if set, is a file that keeps hooks from running again after a restart.
+	Marker string
+
+	Logger *slog.Logger
+}
+
+// A Delivery is safe for concurrent use.
+type Delivery struct {
+	config Config
+	// written is the pair in the files.
+	written  latest.Value[tls.Certificate]
+	writeErr latest.Value[error]
+	hooked   latest.Value[hookResult]
+}
+
+type hookResult struct {
+	pair *tls.Certificate
+	err  error
+}
+
+// New checks that Dir can be used, and starts nothing.
+func New(config Config) (*Delivery, error) {
+	d := &Delivery{config: config}
+	if config.Dir != "" {
+		if err := d.prepareDir(); err != nil {
+			return nil, err
+		}
+	}
+	return d, nil
+}
+
+// Run delivers each certificate until ctx ends, and then returns nil.
+func (d *Delivery) Run(ctx context.Context) error {
+	var hooks sync.WaitGroup
+	hooks.Go(func() { d.keepHooked(ctx) })
+	d.keepWritten(ctx)
+	hooks.Wait()
+	return nil
+}
+
+func (d *Delivery) keepWritten(ctx context.Context) {
+	for failures := 0; ctx.Err() == nil; {
+		changed := d.config.Source.Changed()
+		var retry <-chan time.Time
+		if pair := d.config.Source.Current(); pair != nil && pair != d.written.Load() {
+			if err := d.write(pair); err != nil {
+				if failures++; failures == 1 {
+					d.config.Logger.Error("cannot deliver the certificate; retrying", "error", err)
+				}
+				d.writeErr.Store(&err)
+				retry = time.After(jitter.APIBackoff().Delay(failures, rand.Float64()))
+			} else {
+				failures = 0
+				d.writeErr.Store(nil)
+				d.written.Store(pair)
+			}
+		}
+		select {
+		case <-ctx.Done():
+		case <-changed:
+		case <-retry:
+		}
+	}
+}
+
+func (d *Delivery) write(pair *tls.Certificate) error {
+	if d.config.Dir != "" {
+		return d.writeDir(pair)
+	}
+	// A manager serves a certificate that its store has refused so far.
+	stored, err := pemfile.LoadPair(d.config.CertFile, d.config.KeyFile)
+	if err == nil && !stored.Leaf.Equal(pair.Leaf) {
+		return fmt.Errorf("%s does not hold it yet", d.config.CertFile)
+	}
+	return err
+}
+
+// Written returns nil if the files hold the current certificate, or else says why not.
+func (d *Delivery) Written() error {
+	if pair := d.written.Load(); pair != nil && pair == d.config.Source.Current() {
+		return nil
+	}
+	if err := d.writeErr.Load(); err != nil {
+		return *err
+	}
+	return errors.New("the certificate is not in its files yet")
+}
+
+// Finished reports whether the hooks are over for the current certificate, and how they ended.
+func (d *Delivery) Finished() (bool, error) {
+	if result := d.hooked.Load(); result != nil && result.pair == d.config.Source.Current() {
+		return true, result.err
+	}
+	return false, nil
+}
+
+// Healthy is false while the files cannot be written, and after a hook has been given up.
+func (d *Delivery) Healthy() bool {
+	_, err := d.Finished()
+	return err == nil && d.writeErr.Load() == nil
+}
