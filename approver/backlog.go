@@ -39,7 +39,7 @@ type request struct {
 // A backlog holds the undecided requests, and knows which to judge next.
 type backlog struct {
 	byName map[string]*request
-	byNode index[string, *request]
+	byNode map[string]map[*request]bool
 	queue  []*request
 	due    map[*request]time.Time
 	// alarm is nil unless a request is delayed. When it fires, call wakeDue.
@@ -47,12 +47,15 @@ type backlog struct {
 }
 
 func newBacklog() *backlog {
-	return &backlog{byName: map[string]*request{}, byNode: index[string, *request]{}, due: map[*request]time.Time{}}
+	return &backlog{byName: map[string]*request{}, byNode: map[string]map[*request]bool{}, due: map[*request]time.Time{}}
 }
 
 func (b *backlog) add(r *request) {
 	b.byName[r.object.Name] = r
-	b.byNode.add(r.node, r)
+	if b.byNode[r.node] == nil {
+		b.byNode[r.node] = map[*request]bool{}
+	}
+	b.byNode[r.node][r] = true
 	b.enqueue(r)
 }
 
@@ -60,7 +63,9 @@ func (b *backlog) remove(r *request) {
 	r.phase = gone
 	delete(b.byName, r.object.Name)
 	delete(b.due, r)
-	b.byNode.remove(r.node, r)
+	if delete(b.byNode[r.node], r); len(b.byNode[r.node]) == 0 {
+		delete(b.byNode, r.node)
+	}
 }
 
 func (b *backlog) enqueue(r *request) {

@@ -10,6 +10,7 @@ import (
 	certv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
 	"github.com/certrotor/certrotor/internal/listwatch"
@@ -61,8 +62,17 @@ func follow[T listwatch.Object, L listwatch.List](ctx context.Context, l *loop, 
 	}
 }
 
+// smallPages lists few Nodes at a time. A Node takes tens of KiB until it is
+// digested, so the size of a page shows in the approver's peak memory.
+type smallPages struct{ NodeClient }
+
+func (c smallPages) List(ctx context.Context, options metav1.ListOptions) (*corev1.NodeList, error) {
+	options.Limit = 50
+	return c.NodeClient.List(ctx, options)
+}
+
 func (l *loop) followNodes(ctx context.Context) {
-	follow(ctx, l, listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: l.config.Nodes}, mirror[*corev1.Node]{
+	follow(ctx, l, listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: smallPages{l.config.Nodes}}, mirror[*corev1.Node]{
 		kind: "Nodes", err: &l.nodesErr,
 		digest: func(node *corev1.Node) (string, func()) {
 			name, addresses := node.Name, statusAddresses(node)

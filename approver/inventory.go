@@ -1,6 +1,7 @@
 package approver
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -12,13 +13,14 @@ import (
 // An inventory is all that a verdict needs of the cluster: who lists which address.
 type inventory struct {
 	addresses map[string][]names.Address
-	listers   index[names.Address, string]
+	// listers nearly always has one node for an address, where a set would take ten times the memory.
+	listers map[names.Address][]string
 	// serviceIPs only grows: running pods go on using a former Service IP.
 	serviceIPs []netip.Addr
 }
 
 func newInventory() *inventory {
-	return &inventory{addresses: map[string][]names.Address{}, listers: index[names.Address, string]{}}
+	return &inventory{addresses: map[string][]names.Address{}, listers: map[names.Address][]string{}}
 }
 
 func (v *inventory) has(node string) bool {
@@ -34,7 +36,7 @@ func (v *inventory) put(node string, addresses []names.Address) (affected []stri
 	affected = v.remove(node)
 	v.addresses[node] = addresses
 	for _, address := range addresses {
-		v.listers.add(address, node)
+		v.listers[address] = append(v.listers[address], node)
 	}
 	return affected
 }
@@ -42,18 +44,20 @@ func (v *inventory) put(node string, addresses []names.Address) (affected []stri
 // remove forgets a Node, and returns it with the nodes that now list one of its addresses alone.
 func (v *inventory) remove(node string) (affected []string) {
 	for _, address := range v.addresses[node] {
-		v.listers.remove(address, node)
-		if rest := v.listers[address]; len(rest) == 1 {
-			for heir := range rest {
-				affected = append(affected, heir)
-			}
+		rest := slices.DeleteFunc(v.listers[address], func(lister string) bool { return lister == node })
+		v.listers[address] = rest
+		switch len(rest) {
+		case 0:
+			delete(v.listers, address)
+		case 1:
+			affected = append(affected, rest[0])
 		}
 	}
 	delete(v.addresses, node)
 	return append(affected, node)
 }
 
-// statusAddresses skips the entries that no certificate can hold.
+// statusAddresses sorts a Node's addresses, and skips repeats and those that no certificate can hold.
 func statusAddresses(node *corev1.Node) []names.Address {
 	addresses := make([]names.Address, 0, len(node.Status.Addresses))
 	for _, entry := range node.Status.Addresses {
@@ -61,26 +65,6 @@ func statusAddresses(node *corev1.Node) []names.Address {
 			addresses = append(addresses, address)
 		}
 	}
-	return addresses
-}
-
-// An index maps a key to a set, which is never empty.
-type index[K, V comparable] map[K]map[V]struct{}
-
-func (x index[K, V]) has(key K, value V) bool {
-	_, found := x[key][value]
-	return found
-}
-
-func (x index[K, V]) add(key K, value V) {
-	if x[key] == nil {
-		x[key] = map[V]struct{}{}
-	}
-	x[key][value] = struct{}{}
-}
-
-func (x index[K, V]) remove(key K, value V) {
-	if delete(x[key], value); len(x[key]) == 0 {
-		delete(x, key)
-	}
+	slices.SortFunc(addresses, func(a, b names.Address) int { return cmp.Or(a.IP.Compare(b.IP), cmp.Compare(a.DNS, b.DNS)) })
+	return slices.Compact(addresses)
 }

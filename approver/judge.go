@@ -38,11 +38,11 @@ func checkOwnership(cluster *inventory, node string, addresses ...names.Address)
 		return waiting(nodeNotFound, node, "there is no Node "+quote(node)+"; register it, or correct the node's name")
 	}
 	for _, address := range addresses {
-		if !cluster.listers.has(address, node) {
+		if !slices.Contains(cluster.listers[address], node) {
 			return waiting(nameNotInStatus, address.String(),
 				fmt.Sprintf("Node %s does not list %s; if that lasts, check what writes its status.addresses", quote(node), address))
 		}
-		for other := range cluster.listers[address] {
+		for _, other := range cluster.listers[address] {
 			if other != node {
 				return waiting(nameInUse, address.String(),
 					fmt.Sprintf("Node %s lists %s too; delete that Node if it is gone, or correct its status", quote(other), address))
