@@ -23,7 +23,6 @@ func invalid(name, path, detail string) error {
 func validateRequest(request *certv1.CertificateSigningRequest) error {
 	spec := request.Spec
 	_, err := csrobject.Parse(spec.Request)
-	_, _, usageErr := csrobject.Usages(spec.Usages)
 	switch {
 	case request.Name == "":
 		return invalid("", "metadata.name", "name or generateName is required")
@@ -33,8 +32,6 @@ func validateRequest(request *certv1.CertificateSigningRequest) error {
 		return invalid(request.Name, "spec.signerName", "must be a domain and a path, such as example.com/signer")
 	case len(spec.Usages) == 0:
 		return invalid(request.Name, "spec.usages", "usages are required")
-	case usageErr != nil:
-		return invalid(request.Name, "spec.usages", usageErr.Error())
 	case spec.ExpirationSeconds != nil && *spec.ExpirationSeconds < 600:
 		return invalid(request.Name, "spec.expirationSeconds", "must be at least 600")
 	}
