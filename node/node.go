@@ -51,7 +51,7 @@ func New(config Config) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{config: config}
-	n.status.Store(&Status{WatchErr: n.notRead()})
+	n.status.Store(new(Status))
 	if n.link = config.newLink(home, n.ownCertificate); config.NoClient {
 		n.link.certificate = nil
 	}
@@ -62,6 +62,7 @@ func New(config Config) (*Node, error) {
 		n.close()
 		return nil, err
 	}
+	n.pauseServing(n.notRead())
 	return n, nil
 }
 
@@ -108,7 +109,6 @@ func (n *Node) newManagers(home *kubeconfig) (err error) {
 		if n.serving, err = n.newManager(ServingPrefix, config); err != nil {
 			return err
 		}
-		n.serving.ClearTemplate(n.notRead())
 	}
 	return nil
 }

@@ -11,7 +11,12 @@ import (
 	"github.com/certrotor/certrotor/manager"
 )
 
-func (n *Node) notRead() error { return fmt.Errorf("the Node %s has not been read yet", n.config.Name) }
+func (n *Node) notRead() error {
+	if n.client != nil && n.ownCertificate() == nil {
+		return fmt.Errorf("reading the Node %s takes a client certificate", n.config.Name)
+	}
+	return fmt.Errorf("the Node %s has not been read yet", n.config.Name)
+}
 
 // keepWatching watches the Node whenever there are credentials to do so. It does
 // so without a serving certificate too: its requests are what finds a rebuilt cluster.
@@ -23,7 +28,7 @@ func (n *Node) keepWatching(ctx context.Context) {
 		if pair != nil || n.client == nil {
 			watching.Go(func() { n.watch(watchCtx) })
 		} else {
-			n.pauseServing(fmt.Errorf("reading the Node %s takes a client certificate", n.config.Name))
+			n.pauseServing(n.notRead())
 		}
 		for restart := false; !restart && ctx.Err() == nil; {
 			pairChanged, homeChanged := changed(n.client), n.link.home.Changed()

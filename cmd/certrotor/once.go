@@ -20,17 +20,19 @@ func (d *daemon) runOnce(parent context.Context, timeout time.Duration) error {
 		defer stop()
 		ctx, cancel := context.WithTimeout(ctx, timeout)
 		defer cancel()
-		for more := true; more; more = (blocking != nil || doubt != nil) && wallclock.Sleep(ctx, 10*time.Millisecond) {
-			if blocking, doubt = d.unfinished(); blocking == nil && d.delivery != nil {
-				finished, err := d.delivery.Finished()
-				if err != nil {
+		for {
+			blocking, doubt = d.unfinished()
+			if blocking == nil && d.delivery != nil {
+				if finished, err := d.delivery.Finished(); err != nil {
 					return err
 				} else if !finished {
 					blocking = errors.New("a hook has not succeeded yet")
 				}
 			}
+			if blocking == nil && doubt == nil || !wallclock.Sleep(ctx, 10*time.Millisecond) {
+				return nil
+			}
 		}
-		return nil
 	})...)
 	switch {
 	case err != nil:

@@ -47,7 +47,9 @@ Put each value of a repeatable flag on a line of its own.`,
 	})
 	logging.register(root.PersistentFlags())
 	root.AddCommand(
+		newDemoCommand(&a),
 		newAgentCommand(&a),
+		newStatusCommand(),
 		newRequestCommand(&a),
 		newRenewCommand(),
 		newVersionCommand(),

@@ -1,0 +1,72 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/certrotor/certrotor/fake"
+)
+
+func newDemoCommand(a *app) *cobra.Command {
+	var verbose bool
+	cmd := &cobra.Command{
+		Use:   "demo",
+		Short: "Watch the agent work, with no cluster",
+		Long: `Watch the agent bootstrap, follow its addresses and rotate, in under 15 seconds.
+
+The real agent runs against a fake cluster on loopback, in a temporary folder.`,
+		Example: "  certrotor demo\n  certrotor demo --verbose",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			log := slog.New(slog.DiscardHandler)
+			if verbose {
+				log = a.log
+			}
+			return runDemo(cmd.Context(), cmd.OutOrStdout(), log)
+		},
+	}
+	cmd.Flags().BoolVarP(&verbose, "verbose", "v", false, "also show the agent's log")
+	return cmd
+}
+
+func runDemo(ctx context.Context, out io.Writer, log *slog.Logger) error {
+	dir, err := os.MkdirTemp("", "certrotor-demo")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(dir) }()
+	api, apiErr := net.Listen("tcp", "127.0.0.1:0")
+	serving, servingErr := net.Listen("tcp", "127.0.0.1:0")
+	if err := errors.Join(apiErr, servingErr); err != nil {
+		return fmt.Errorf("the demo needs two ports on loopback: %w", err)
+	}
+	cluster := fake.New(fake.Config{})
+	cluster.SetAddresses(demoNode)
+	server := cluster.Serve(api)
+	defer server.Close()
+
+	var agent agentFlags
+	agent.register(new(pflag.FlagSet))
+	agent.name, agent.dir, agent.listener = demoNode, dir, serving
+	agent.kubeconfig, agent.bootstrap = filepath.Join(dir, "kubeconfig"), filepath.Join(dir, "bootstrap.kubeconfig")
+	if err := os.WriteFile(agent.bootstrap, server.BootstrapKubeconfig(), 0o600); err != nil {
+		return err
+	}
+	ctx, stop := context.WithTimeoutCause(ctx, 30*time.Second, errors.New("30 seconds have passed"))
+	defer stop()
+	s := story{out: out, start: time.Now(), cluster: cluster, addr: serving.Addr().String(), kubeconfig: agent.kubeconfig}
+	return runTasks(ctx,
+		func(ctx context.Context) error { return agent.run(ctx, log) },
+		func(ctx context.Context) error { defer stop(); return s.tell(ctx) },
+	)
+}
