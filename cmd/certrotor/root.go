@@ -55,6 +55,7 @@ Put each value of a repeatable flag on a line of its own.`,
 		newVersionCommand(),
 		newTrustCommand(&a),
 		newApproveCommand(&a),
+		newSimulateCommand(),
 	)
 	return root
 }
