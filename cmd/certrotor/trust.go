@@ -1,5 +1,99 @@
 package main
 
-import "github.com/spf13/cobra"
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
 
-func newTrustCommand(*app) *cobra.Command { return &cobra.Command{Use: "trust", Hidden: true} }
+	"github.com/spf13/cobra"
+
+	"github.com/certrotor/certrotor/metrics"
+	"github.com/certrotor/certrotor/trust"
+)
+
+type trustFlags struct {
+	from, to           []string
+	overlap            time.Duration
+	sshKey, knownHosts string
+	once               bool
+	operator           operatorFlags
+	monitor            monitorFlags
+}
+
+func newTrustCommand(a *app) *cobra.Command {
+	var f trustFlags
+	cmd := &cobra.Command{
+		Use:   "trust --from SOURCE... --to TARGET...",
+		Short: "Carry a CA bundle to files, other machines, webhooks, CRDs and APIServices",
+		Long: `Merge the CAs of the sources, and keep them in every target. Repeat --from and
+--to for more than one. A source that is empty, damaged or missing keeps its
+last good CAs, and a private key never reaches a target.
+
+Sources:
+  file:PATH
+  configmap:NAMESPACE/NAME/KEY
+  secret:NAMESPACE/NAME/KEY
+  clustertrustbundle:SIGNER
+
+Targets:
+  file:PATH
+  sftp://USER@HOST[:PORT]/PATH
+  mutatingwebhook:NAME
+  validatingwebhook:NAME
+  crd:NAME
+  apiservice:NAME`,
+		Example: `  # Keep a node's client CA file current.
+  certrotor trust --from configmap:kube-system/extension-apiserver-authentication/client-ca-file \
+    --to file:/etc/kubernetes/kubelet-ca.crt
+
+  # Keep a webhook's caBundle right.
+  certrotor trust --from secret:shop/webhook-tls/ca.crt --to validatingwebhook:shop
+
+  # Copy a bundle to a Windows node, and exit.
+  certrotor trust --once --from file:ca.crt --to sftp://core@win-1/C:/k/kubelet-ca.crt`,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return errors.New("put --from before each source, and --to before each target")
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context(), a.log) },
+	}
+	flags := cmd.Flags()
+	flags.StringArrayVar(&f.from, "from", nil, "a `source` of CAs (repeatable)")
+	flags.StringArrayVar(&f.to, "to", nil, "a `target` for the bundle (repeatable)")
+	flags.DurationVar(&f.overlap, "overlap", trust.DefaultOverlap, "how long a CA stays in caBundle targets after it leaves the sources; 0 for a compromised CA")
+	flags.BoolVar(&f.once, "once", false, "sync once and exit: 0 if every target is right, 1 if not")
+	flags.StringVar(&f.sshKey, "ssh-key", "", "private key `file` for SFTP targets (default: id_ed25519, id_ecdsa or id_rsa in ~/.ssh)")
+	flags.StringVar(&f.knownHosts, "ssh-known-hosts", "", "`file` with the host keys of SFTP targets (default: ~/.ssh/known_hosts)")
+	f.operator.register(flags)
+	f.monitor.register(flags)
+	return cmd
+}
+
+func (f *trustFlags) run(ctx context.Context, log *slog.Logger) error {
+	if len(f.from) == 0 || len(f.to) == 0 {
+		return errors.New("--from and --to are required; see certrotor trust --help")
+	}
+	config := trust.Config{Overlap: &f.overlap, Cluster: f.operator.restConfig, SSHKeyFile: f.sshKey, KnownHostsFile: f.knownHosts, Logger: log}
+	for _, name := range f.from {
+		config.Sources = append(config.Sources, trust.Source(name))
+	}
+	for _, name := range f.to {
+		config.Targets = append(config.Targets, trust.Target(name))
+	}
+	syncer, err := trust.New(config)
+	if err != nil {
+		return fmt.Errorf("%w; see certrotor trust --help", err)
+	}
+	if f.once {
+		return syncer.Once(ctx)
+	}
+	monitor, err := f.monitor.listen(log, syncer.Ready, metrics.Trust(syncer.Status))
+	if err != nil {
+		return err
+	}
+	return runTasks(ctx, syncer.Run, monitor)
+}

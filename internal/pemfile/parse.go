@@ -14,6 +14,8 @@ type Contents struct {
 	Keys         []crypto.Signer
 	// Text has the lines outside the blocks, trimmed, without the blank ones.
 	Text []string
+	// Skipped counts the blocks that were passed over.
+	Skipped int
 }
 
 // Parse reads every certificate and private key in data. It passes over sound
@@ -58,6 +60,7 @@ func parse(data []byte, withKeys bool) (Contents, error) {
 			return Contents{}, err
 		}
 	}
+	contents.Skipped = len(blocks) - len(contents.Certificates) - len(contents.Keys)
 	return contents, nil
 }
 

@@ -1,0 +1,110 @@
+package trust
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"strings"
+	"time"
+
+	"github.com/pkg/sftp"
+)
+
+// A remoteFile is an SFTP target during one connection.
+type remoteFile struct {
+	client *sftp.Client
+	path   string
+	// old is nil if there is no file yet.
+	old fs.FileInfo
+	// hasModes is false on Windows, where a new file takes its folder's ACL.
+	hasModes bool
+}
+
+// holds compares checksums. OpenSSH cannot compute one over SFTP, so the file is read.
+func (f remoteFile) holds(text []byte) bool {
+	if f.old == nil || f.old.Size() != int64(len(text)) {
+		return false
+	}
+	file, err := f.client.Open(f.path)
+	if err != nil {
+		return false
+	}
+	got, want := sha256.New(), sha256.Sum256(text)
+	_, err = io.CopyN(got, file, int64(len(text)))
+	return cmp.Or(err, file.Close()) == nil && bytes.Equal(got.Sum(nil), want[:])
+}
+
+func (f remoteFile) replace(text []byte) error {
+	if link, err := f.client.Lstat(f.path); err == nil && link.Mode()&fs.ModeSymlink != 0 {
+		if f.path, err = f.client.RealPath(f.path); err != nil {
+			return fmt.Errorf("follow the link: %w", err)
+		}
+	}
+	folder, prefix := path.Dir(f.path), "."+path.Base(f.path)+".certrotor-tmp-"
+	f.sweep(folder, prefix)
+	temp := path.Join(folder, prefix+rand.Text()[:8])
+	file, err := f.client.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
+	if err != nil {
+		return fmt.Errorf("create a file in %s: %w", folder, err)
+	}
+	if err = cmp.Or(f.fill(file, text), file.Close()); err == nil {
+		err = f.rename(temp)
+	}
+	if err != nil {
+		_ = f.client.Remove(temp)
+		return fmt.Errorf("write %s: %w", f.path, err)
+	}
+	return nil
+}
+
+func (f remoteFile) fill(file *sftp.File, text []byte) error {
+	if f.hasModes {
+		mode := newFileMode
+		if created, err := file.Stat(); err == nil && f.old != nil {
+			mode = keptMode(f.old.Mode(), sameOwner(f.old, created))
+		}
+		if err := file.Chmod(mode); err != nil {
+			return err
+		}
+	}
+	if _, err := file.Write(text); err != nil {
+		return err
+	}
+	if _, ok := f.client.HasExtension("fsync@openssh.com"); ok {
+		return file.Sync()
+	}
+	return nil
+}
+
+func sameOwner(a, b fs.FileInfo) bool {
+	x, okX := a.Sys().(*sftp.FileStat)
+	y, okY := b.Sys().(*sftp.FileStat)
+	return okX && okY && x.UID == y.UID && x.GID == y.GID
+}
+
+// rename never removes the old file first, which would leave a moment without one.
+func (f remoteFile) rename(temp string) error {
+	if _, ok := f.client.HasExtension("posix-rename@openssh.com"); ok {
+		return f.client.PosixRename(temp, f.path)
+	}
+	if err := f.client.Rename(temp, f.path); err != nil {
+		return fmt.Errorf("%w; the server needs the posix-rename extension to replace a file in one step", err)
+	}
+	return nil
+}
+
+// sweep removes what lost connections left behind. A recent file may be another replica's.
+func (f remoteFile) sweep(folder, prefix string) {
+	files, _ := f.client.ReadDir(folder)
+	for _, file := range files {
+		if strings.HasPrefix(file.Name(), prefix) && time.Since(file.ModTime()) > time.Hour {
+			_ = f.client.Remove(path.Join(folder, file.Name()))
+		}
+	}
+}
