@@ -8,6 +8,7 @@ import (
 	"crypto/x509/pkix"
 	"fmt"
 	"net"
+	"os/exec"
 	"slices"
 	"strings"
 	"testing"
@@ -33,6 +34,7 @@ func TestApprover(t *testing.T) {
 		{"the manifests", (*approverRig).testManifests},
 		{"two replicas", (*approverRig).testTwoReplicas},
 		{"verdicts", (*approverRig).testVerdicts},
+		{"agents", (*approverRig).testAgents},
 		{"the kubelet's manager", (*approverRig).testKubeletManager},
 		{"withheld verdicts", (*approverRig).testWithheldVerdicts},
 		{"missing roles", (*approverRig).testMissingRoles},
@@ -137,6 +139,21 @@ func (r *approverRig) testVerdicts() {
 	r.wantLeftPending(replica, heir, "NameInUse")
 	check(r.t, r.Admin.CoreV1().Nodes().Delete(r.t.Context(), "owner", metav1.DeleteOptions{}))
 	r.wantIssued(heir)
+}
+
+func (r *approverRig) testAgents() {
+	r.Kubectl("apply", "--kustomize", "../deploy/bootstrap")
+	r.launchReady()
+	bootstrap := r.BootstrapKubeconfig()
+	for i, keyType := range []string{"p256", "rsa2048", "ed25519"} {
+		node, addr := "agent-"+keyType, controlplane.FreeAddr()
+		controlplane.StartProcess(r.t, exec.Command(binary, "agent", "--node-name", node, "--key-type", keyType,
+			"--cert-dir", r.t.TempDir(), "--bootstrap-kubeconfig", bootstrap, "--serve", addr))
+		for _, ip := range []string{fmt.Sprint("127.4.1.", i+1), fmt.Sprint("127.4.2.", i+1)} {
+			r.SetAddresses(node, node, ip)
+			controlplane.Await(r.t, node+" to serve as "+ip, func() bool { return served(addr, ip, r.CA.Pool()) != nil })
+		}
+	}
 }
 
 // The kubelet makes its serving requests with client-go's manager.
