@@ -1,0 +1,102 @@
+package manager_test
+
+import (
+	"crypto/tls"
+	"errors"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/manager"
+)
+
+var errUnauthorized = errors.New("the API answers 401")
+
+func TestClientAuthenticatesWithTheCurrentCertificateUnlessItIsUnusable(t *testing.T) {
+	inScene(t, func(s *scene) {
+		var offered []*tls.Certificate
+		s.config.Client = nil
+		s.config.ClientFor = func(current *tls.Certificate) (csr.Client, error) {
+			offered = append(offered, current)
+			return s.cluster.CSRs(), nil
+		}
+		s.start()
+		first := s.Current()
+		s.renew()
+		s.SetRejected(s.Current(), errUnauthorized)
+		pass(0)
+		s.stop()
+		pass(lifetime)
+		s.start()
+		if want := []*tls.Certificate{nil, first, nil, nil}; !slices.Equal(offered, want) {
+			s.t.Errorf("ClientFor got %v, want %v", offered, want)
+		}
+	})
+}
+
+func TestMissingCredentialsAreReportedAndRetried(t *testing.T) {
+	inScene(t, func(s *scene) {
+		arrival := time.Now().Add(time.Hour)
+		s.config.Client = nil
+		s.config.ClientFor = func(*tls.Certificate) (csr.Client, error) {
+			if time.Now().Before(arrival) {
+				return nil, errors.New("no usable credentials")
+			}
+			return s.cluster.CSRs(), nil
+		}
+		s.start()
+		s.wantCause("no usable credentials")
+		pass(time.Hour + 30*time.Second)
+		s.wantAllWell()
+	})
+}
+
+func TestPassingRejectionDestroysNothing(t *testing.T) {
+	inScene(t, func(s *scene) {
+		s.start()
+		good := s.Current()
+		s.set(failing(errRefused))
+		s.SetRejected(good, errUnauthorized)
+		pass(time.Minute)
+		s.wantState(manager.BackingOff, manager.Rejected)
+		s.wantCause("401")
+		s.SetRejected(good, nil)
+		s.set(nil)
+		pass(time.Hour)
+		s.wantCurrent(good)
+		s.wantRequests(1)
+		s.wantAllWell()
+	})
+}
+
+func TestLateRejectionOfAnOldCertificateIsIgnored(t *testing.T) {
+	inScene(t, func(s *scene) {
+		s.start()
+		old := s.Current()
+		s.renew()
+		s.SetRejected(old, errUnauthorized)
+		pass(time.Hour)
+		s.wantRequests(2)
+		s.wantAllWell()
+	})
+}
+
+func TestRejectionOfEveryCertificateIsNoHotLoop(t *testing.T) {
+	for name, signer := range map[string]func(*fake.Config){"complete": nil, "lacking a name": leavingOut("b.test")} {
+		t.Run(name, func(t *testing.T) {
+			inScene(t, func(s *scene) {
+				s.config.Template = new(hosts("a.test", "b.test"))
+				s.set(signer)
+				s.start()
+				for range 600 {
+					s.SetRejected(s.Current(), errUnauthorized)
+					pass(time.Second)
+				}
+				s.wantState(manager.BackingOff, manager.Rejected)
+				s.wantRequestsBetween(5, 8)
+			})
+		})
+	}
+}
