@@ -22,6 +22,8 @@ func Read(config Config) (State, error) {
 // A survey is the State of a folder, with what a writer needs to repair it.
 type survey struct {
 	State
+	// link is the current file, or what stands in for it.
+	link string
 	// source is the file that Current came from, and damaged are the store's files that were passed over.
 	source  string
 	damaged []string
@@ -32,13 +34,12 @@ type survey struct {
 // survey follows the kubelet's load order, and falls back to older generations
 // only from a damaged file: deleting the current file asks for a new certificate.
 func (c Config) survey() (survey, error) {
-	var s survey
-	link := c.CurrentPath()
-	if !exists(link) {
-		link = c.updatedPath()
+	s := survey{link: c.CurrentPath()}
+	if !exists(s.link) {
+		s.link = c.updatedPath()
 	}
-	if exists(link) {
-		if err := c.loadLinked(&s, link); err != nil {
+	if exists(s.link) {
+		if err := c.loadLinked(&s); err != nil {
 			return survey{}, err
 		}
 	}
@@ -63,8 +64,8 @@ func (c Config) survey() (survey, error) {
 	return s, nil
 }
 
-func (c Config) loadLinked(s *survey, link string) error {
-	first := c.resolve(link)
+func (c Config) loadLinked(s *survey) error {
+	first := c.resolve(s.link)
 	if err := s.try(first); err != nil || s.Current != nil {
 		return err
 	}

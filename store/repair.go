@@ -3,6 +3,7 @@ package store
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -25,6 +26,8 @@ func (f *Files) Load() (State, error) {
 		}
 		if found.Current != nil {
 			found.Damage = errors.Join(found.Damage, f.restoreCurrent(found))
+		} else if _, err := os.Stat(found.link); errors.Is(err, fs.ErrNotExist) && exists(found.link) {
+			_ = f.disk.Remove(found.link) // Its file was set aside.
 		}
 		if found.fulfilled {
 			_ = f.disk.Remove(f.config.pendingPath())
