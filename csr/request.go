@@ -15,6 +15,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	certv1 "k8s.io/api/certificates/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -29,6 +30,8 @@ type Request struct {
 	key      crypto.Signer
 	spec     Spec
 	template Template
+	// built saves a signature at each further try.
+	built atomic.Pointer[certv1.CertificateSigningRequest]
 }
 
 // New checks its arguments and sends nothing.
@@ -59,7 +62,11 @@ func readableName(template Template) string {
 	return strings.Join(append([]string{"certrotor"}, words...), "-")
 }
 
+// object returns what to create, which the caller must not modify.
 func (r *Request) object() (*certv1.CertificateSigningRequest, error) {
+	if object := r.built.Load(); object != nil {
+		return object, nil
+	}
 	t := r.template
 	der, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{
 		Subject: t.Subject, DNSNames: t.DNSNames, IPAddresses: t.IPAddresses, URIs: t.URIs, EmailAddresses: t.EmailAddresses,
@@ -77,6 +84,7 @@ func (r *Request) object() (*certv1.CertificateSigningRequest, error) {
 	if r.spec.Lifetime != 0 {
 		object.Spec.ExpirationSeconds = new(int32(r.spec.Lifetime.Seconds()))
 	}
+	r.built.Store(object)
 	return object, nil
 }
 
