@@ -6,11 +6,9 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strings"
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/certrotor/certrotor/internal/csrobject"
 )
@@ -29,8 +27,8 @@ type Spec struct {
 // Validate reports what the API server would refuse.
 func (s Spec) Validate() error {
 	const shortest, longest = 10 * time.Minute, math.MaxInt32 * time.Second
-	switch domain, path, _ := strings.Cut(s.SignerName, "/"); {
-	case !strings.Contains(domain, ".") || !isLowerCaseName(domain) || !isLowerCaseName(path):
+	switch {
+	case !csrobject.IsSignerName(s.SignerName):
 		return fmt.Errorf("signer name %q is not a domain and a path in lower case, such as %s", s.SignerName, certv1.KubeletServingSignerName)
 	case s.Lifetime != 0 && (s.Lifetime < shortest || s.Lifetime > longest):
 		return fmt.Errorf("lifetime %v is out of the API's range; ask for 10 minutes to 68 years", s.Lifetime)
@@ -39,10 +37,6 @@ func (s Spec) Validate() error {
 	}
 	_, _, err := csrobject.Usages(s.Usages)
 	return err
-}
-
-func isLowerCaseName(name string) bool {
-	return !slices.ContainsFunc(strings.Split(name, "."), func(part string) bool { return len(validation.IsDNS1123Subdomain(part)) > 0 })
 }
 
 func (s Spec) purposes() []certv1.KeyUsage {

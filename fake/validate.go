@@ -28,7 +28,7 @@ func validateRequest(request *certv1.CertificateSigningRequest) error {
 		return invalid("", "metadata.name", "name or generateName is required")
 	case err != nil:
 		return invalid(request.Name, "spec.request", err.Error())
-	case !strings.Contains(spec.SignerName, "/"):
+	case !csrobject.IsSignerName(spec.SignerName):
 		return invalid(request.Name, "spec.signerName", "must be a domain and a path, such as example.com/signer")
 	case len(spec.Usages) == 0:
 		return invalid(request.Name, "spec.usages", "usages are required")

@@ -7,8 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	certv1 "k8s.io/api/certificates/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
 )
 
 // Parse returns the PKCS #10 request in spec.request, with its signature checked.
@@ -23,6 +25,13 @@ func Parse(request []byte) (*x509.CertificateRequest, error) {
 		return nil, err
 	}
 	return parsed, parsed.CheckSignature()
+}
+
+// IsSignerName reports whether the API server takes name: a domain and a path, in lower case.
+func IsSignerName(name string) bool {
+	domain, path, _ := strings.Cut(name, "/")
+	return strings.Contains(domain, ".") &&
+		!slices.ContainsFunc(strings.Split(domain+"."+path, "."), func(part string) bool { return len(validation.IsDNS1123Subdomain(part)) > 0 })
 }
 
 // Condition returns the request's condition of this kind, or nil.
