@@ -3,9 +3,19 @@
 //
 // It opens no socket and starts no goroutine unless it is asked to serve HTTP,
 // so it works under [testing/synctest], where a year of rotations takes
-// milliseconds. A contract test holds it to the behaviour of a real API server.
-// Unlike a real cluster it signs for any signer name, never cleans up old
-// requests, and answers a list in one page.
+// milliseconds:
+//
+//	synctest.Test(t, func(t *testing.T) {
+//		cluster := fake.New(fake.Config{Decide: fake.ApproveAll, Lifetime: 30 * 24 * time.Hour})
+//		m, _ := manager.New(manager.Config{Spec: spec, Template: template, Client: cluster.CSRs()})
+//		go m.Run(t.Context())
+//		time.Sleep(365 * 24 * time.Hour)
+//		t.Log(m.Status(), len(cluster.Requests()))
+//	})
+//
+// A contract test holds it to the behaviour of a real API server. Unlike a real
+// cluster it signs for any signer name, takes unknown usages, never cleans up
+// old requests, ignores label selectors, and answers a list in one page.
 package fake
 
 import (
@@ -33,7 +43,8 @@ type Config struct {
 
 	// Lifetime is the longest time from signing to expiry. A request can ask for less.
 	Lifetime time.Duration
-	// Backdate moves NotBefore into the past. The built-in signers use five minutes.
+	// Backdate moves NotBefore into the past. The built-in signers use five minutes,
+	// and for a long lifetime they move NotAfter with it, which the fake does not.
 	Backdate time.Duration
 	// Intermediate signs with an intermediate CA, which follows the leaf in the answer.
 	Intermediate bool
