@@ -55,3 +55,19 @@ func TestClockSetBackDoesNotStretchABackOff(t *testing.T) {
 		s.wantServed("a.test")
 	})
 }
+
+func TestBackOffUnderAWrongClockDoesNotOutlastTheCertificate(t *testing.T) {
+	inScene(t, func(s *scene) {
+		clock := new(steppedClock)
+		s.config.Clock = clock
+		s.start()
+		s.set(denying)
+		clock.step(2 * lifetime)
+		pass(2 * time.Hour)
+		s.renew() // A wait of 24 minutes or more starts now.
+		clock.step(s.Status().Certificate.NotAfter.Add(-5 * time.Minute).Sub(clock.Now()))
+		s.set(func(c *fake.Config) { c.Clock = clock })
+		pass(3 * time.Minute)
+		s.wantAllWell()
+	})
+}

@@ -59,7 +59,7 @@ func (l *loop) run(ctx context.Context) {
 func (l *loop) readClock() {
 	now := l.clock.Now()
 	if step := now.Sub(l.now); step < 0 {
-		l.pace.shift(step)
+		l.pace.shift(step, now, l.own)
 		l.keeper.retryAt = time.Time{}
 	}
 	l.now = now
@@ -95,7 +95,7 @@ func (l *loop) act(ctx context.Context) {
 		// An answer for the previous names may beat what is in hand, so a running attempt goes on.
 	case Idle:
 		l.stopAttempt()
-		l.report.err, l.lastAsked = nil, l.wanted
+		l.report.moot, l.lastAsked = true, l.wanted
 		if l.pending != nil {
 			l.pending.shelved = true
 		}

@@ -71,11 +71,14 @@ func (p *pace) issued(doubts []Reason, now time.Time, held *holding) {
 	}
 }
 
-// shift moves every wait along with a clock that was set back.
-func (p *pace) shift(step time.Duration) {
+// shift moves every wait along with a clock that was set back. That can bring
+// held back to life, so no wait stays longer than the time it has left allows.
+func (p *pace) shift(step time.Duration, now time.Time, held *holding) {
 	for _, at := range []*time.Time{&p.afterError, &p.afterAnswer, &p.retryAfter, &p.repeatAt, &p.changesPaid} {
 		*at = at.Add(step)
 	}
+	p.afterAnswer = earlier(p.afterAnswer, now.Add(refusalDelay(p.refusals, now, held)))
+	p.repeatAt = earlier(p.repeatAt, now.Add(refusalDelay(p.repeats, now, held)))
 }
 
 func refusalDelay(failures int, now time.Time, held *holding) time.Duration {
@@ -86,9 +89,5 @@ func refusalDelay(failures int, now time.Time, held *holding) time.Duration {
 	return backoff.Delay(failures, rand.Float64())
 }
 
-func later(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
-}
+func earlier(a, b time.Time) time.Time { return slices.MinFunc([]time.Time{a, b}, time.Time.Compare) }
+func later(a, b time.Time) time.Time   { return slices.MaxFunc([]time.Time{a, b}, time.Time.Compare) }

@@ -26,8 +26,9 @@ func (l *loop) publish() Status {
 			s.Stage = *stage
 		}
 	}
-	if s.Stage != "" && l.report.cause == APIError {
-		s.Err = nil // The API answers again.
+	// A moot failure counts again if its names come back while its back-off lasts.
+	if l.report.moot && s.State != BackingOff || s.Stage != "" && l.report.cause == APIError {
+		s.Err = nil
 	}
 	if rejection := l.rejection(); rejection != nil && s.Err != nil {
 		s.Err = fmt.Errorf("%w; %w", rejection, s.Err)

@@ -15,8 +15,9 @@ type report struct {
 	failures  map[Cause]int
 
 	err, storeErr, damage error
-	// cause is that of err.
+	// cause is that of err, and moot means that nothing was needed at some time since.
 	cause    Cause
+	moot     bool
 	lastWait string
 }
 
@@ -45,10 +46,10 @@ func (r *report) rotated(p *pending, h *holding) {
 
 func (r *report) failed(cause Cause, err error) {
 	r.failures[cause]++
-	if r.err == nil || r.err.Error() != err.Error() {
+	if r.err == nil || r.moot || r.err.Error() != err.Error() {
 		r.log.Warn("will try again", "cause", cause, "error", err)
 	}
-	r.err, r.cause = err, cause
+	r.err, r.cause, r.moot = err, cause, false
 }
 
 func (r *report) stored(err error) {

@@ -44,11 +44,7 @@ func (l *loop) adopt(entry store.Entry) (err error) {
 	}
 	l.lastAsked = l.own.requested
 	if len(l.own.lacking) > 0 {
-		received := entry.Received
-		if received.After(l.now) {
-			received = l.now
-		}
-		l.pace.issued([]Reason{Incomplete}, received, l.own)
+		l.pace.issued([]Reason{Incomplete}, earlier(entry.Received, l.now), l.own)
 		l.report.err, l.report.cause = l.own.lackingError(), MissingNames
 	}
 	return nil

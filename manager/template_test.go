@@ -109,6 +109,10 @@ func TestChangeThatIsTakenBackEndsTheRequestAndItsError(t *testing.T) {
 		s.ask("b.test")
 		s.wantCause("denied")
 		s.ask("a.test")
+		s.wantAllWell()
+		s.ask("b.test") // The back-off still lasts, and has its cause.
+		s.wantCause("denied")
+		s.ask("a.test")
 		pass(time.Hour)
 		s.wantRequests(2)
 		s.wantAllWell()
