@@ -1,0 +1,74 @@
+package manager_test
+
+import (
+	"crypto/x509"
+	"slices"
+	"time"
+
+	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/store"
+)
+
+// check holds a Manager at rest to the invariants: it serves the certificate in
+// hand exactly while that is valid, and says why it backs off.
+func (w *world) check() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	current, status := w.process.Current(), w.process.Status()
+	w.require(current == nil || current.Leaf.Equal(w.inHand), "another certificate is served than the one in hand")
+	if time.Since(w.steppedAt) >= time.Minute {
+		valid := w.inHand != nil && w.hostClock.Now().Before(w.inHand.NotAfter)
+		w.require(valid == (current != nil), "valid: %t, but served: %t", valid, current != nil)
+		w.require(status.State != manager.Idle || w.hostClock.Now().Before(status.RotateAt), "idle past the deadline")
+	}
+	w.require(status.State != manager.BackingOff || status.Err != nil, "backing off without a cause")
+	if w.breach != nil {
+		w.t.Fatalf("%v; the status is: %s", w.breach, status)
+	}
+}
+
+// checkStore wants the newest certificate whose write took effect.
+func (w *world) checkStore() store.State {
+	state, err := w.memory.Load()
+	if w.folder.Dir != "" {
+		state, err = store.Read(w.folder)
+	}
+	var leaf *x509.Certificate
+	if state.Current != nil {
+		leaf = state.Current.Pair.Leaf
+	}
+	if err != nil || state.Damage != nil || !leaf.Equal(w.durable) {
+		w.t.Fatalf("the store does not load what was saved: error %v, damage %v", err, state.Damage)
+	}
+	return state
+}
+
+// checkRecovery wants a right certificate after the faults, and then plain rotations.
+func (w *world) checkRecovery() {
+	// One back-off may be under way, and lead to an old bad answer and so to a second.
+	const patience = 2*30*time.Minute + time.Minute
+	for start := time.Now(); !w.isWell(); w.pass(30 * time.Second) {
+		if time.Since(start) > patience {
+			w.t.Fatalf("no recovery; the status is: %s", w.process.Status())
+		}
+	}
+	before := w.requests
+	for range 8 {
+		time.Sleep(healthyLifetime / 4)
+		if w.settle(); w.process.Current() == nil {
+			w.t.Fatalf("a gap without any fault; the status is: %s", w.process.Status())
+		}
+	}
+	if got := w.requests - before; got > 4 || !w.isWell() {
+		w.t.Fatalf("%d requests in two lifetimes; the status is: %s", got, w.process.Status())
+	}
+}
+
+func (w *world) isWell() bool {
+	current, status := w.process.Current(), w.process.Status()
+	if current == nil || status.State != manager.Idle || status.Err != nil || status.StoreErr != nil || !w.isSound(current.Leaf) {
+		return false
+	}
+	names := slices.DeleteFunc(slices.Clone(current.Leaf.DNSNames), func(name string) bool { return name == "extra.test" })
+	return slices.Equal(names, w.wanted) && current.Leaf.Equal(w.durable) && w.checkStore().Pending == nil
+}

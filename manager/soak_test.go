@@ -1,0 +1,83 @@
+package manager_test
+
+import (
+	"flag"
+	"log/slog"
+	"net"
+	"os"
+	"runtime"
+	"testing"
+	"time"
+
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/testrun"
+	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/store"
+)
+
+var soakRotations = flag.Int("rotations", 300, "the number of rotations in TestSoak")
+
+// usage is what the process holds, the fake API server included.
+type usage struct {
+	heapKiB, goroutines, openFiles, filesOnDisk int
+}
+
+func measure(dir string) usage {
+	time.Sleep(100 * time.Millisecond) // The server ends its side of the last watch.
+	runtime.GC()
+	runtime.GC() // The first only moves pooled buffers to the pools' reserve.
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
+	open, _ := os.ReadDir("/dev/fd") // Windows has no such list.
+	return usage{int(memory.HeapAlloc >> 10), runtime.NumGoroutine(), len(open), len(testpki.Must(os.ReadDir(dir)))}
+}
+
+// TestSoak rotates in real time, over HTTPS on loopback, into real files.
+func TestSoak(t *testing.T) {
+	cluster := fake.New(fake.Config{Decide: fake.ApproveAll})
+	server := cluster.Serve(testpki.Must(net.Listen("tcp", "127.0.0.1:0")))
+	t.Cleanup(server.Close)
+	conn := testpki.Must(kube.Connect(testpki.Must(clientcmd.RESTConfigFromKubeConfig(server.BootstrapKubeconfig()))))
+	dir := t.TempDir()
+	files := testpki.Must(store.Open(store.Config{Dir: dir, Prefix: "server"}))
+	t.Cleanup(func() { _ = files.Close() })
+	m := testpki.Must(manager.New(manager.Config{
+		Spec: serving(), Template: new(hosts("a.test")), Store: files,
+		Client: testpki.Must(kube.CSRs().On(conn, "")), Logger: slog.New(slog.DiscardHandler),
+	}))
+	testrun.Start(t, m.Run)
+	testpki.Must(m.Wait(t.Context()))
+
+	rotate := func(times int) usage {
+		for range times {
+			changed := m.Changed()
+			m.Renew()
+			select {
+			case <-changed:
+			case <-time.After(time.Minute):
+				t.Fatalf("stuck: %s", m.Status())
+			}
+			for _, request := range cluster.Requests() {
+				_ = cluster.Delete(request.Name)
+			}
+		}
+		testrun.Await(t, "the last write", func() bool { return m.Status().State == manager.Idle })
+		cluster.ExpireWatches() // The fake forgets its history, which is not the Manager's memory.
+		return measure(dir)
+	}
+	before := rotate(50)
+	after := rotate(*soakRotations)
+	t.Logf("before: %+v", before)
+	t.Logf("after %d more rotations: %+v", *soakRotations, after)
+	// A certificate alone takes 2 KiB.
+	if after.heapKiB > before.heapKiB+256 || after.goroutines > before.goroutines || after.openFiles > before.openFiles || after.filesOnDisk > before.filesOnDisk {
+		t.Error("it grows")
+	}
+	if got := m.Status(); got.Rotations[manager.Forced] != 50+*soakRotations || len(got.Failures) > 0 {
+		t.Errorf("rotations %v, failures %v", got.Rotations, got.Failures)
+	}
+}
