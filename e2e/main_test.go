@@ -25,11 +25,19 @@ var binary string
 func TestMain(m *testing.M) {
 	dir := testpki.Must(os.MkdirTemp("", "certrotor-e2e"))
 	defer func() { _ = os.RemoveAll(dir) }()
-	binary = filepath.Join(dir, "certrotor")
-	if out, err := exec.Command("go", "build", "-o", binary, "../cmd/certrotor").CombinedOutput(); err != nil {
-		panic(fmt.Sprintf("build certrotor: %v\n%s", err, out))
-	}
+	binary = build(dir, "../cmd/certrotor")
 	m.Run()
+}
+
+// build compiles a program into dir as a release is compiled, and returns its path.
+func build(dir, source string) string {
+	path := filepath.Join(dir, filepath.Base(source))
+	cmd := exec.Command("go", "build", "-trimpath", "-ldflags=-s -w", "-o", path, source)
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		panic(fmt.Sprintf("build %s: %v\n%s", source, err, out))
+	}
+	return path
 }
 
 // start runs certrotor until the test ends.

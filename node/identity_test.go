@@ -1,6 +1,7 @@
 package node_test
 
 import (
+	"crypto/x509"
 	"os"
 	"slices"
 	"strings"
@@ -90,6 +91,46 @@ func TestClusterRebuiltWithANewCA(t *testing.T) {
 			h.check(h.readNode(h.RESTConfig()))
 		})
 	}
+}
+
+func TestServingCertificateFollowsTheClusterToANewCA(t *testing.T) {
+	for name, interlude := range map[string]func(*host){
+		"while running": func(h *host) { h.pass(time.Minute) },
+		"with a restart before the Node is back": func(h *host) {
+			h.setAddresses()
+			h.pass(time.Minute)
+			h.boot()
+			h.setAddresses("localhost")
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onHost(t, func(h *host) {
+				h.boot()
+				h.rebuildCluster()
+				h.newToken()
+				interlude(h)
+				h.boot()
+				_, err := h.Serving().Current().Leaf.Verify(x509.VerifyOptions{Roots: h.cluster.Roots()})
+				h.check(err)
+				h.wantRequests(1, 1)
+			})
+		})
+	}
+}
+
+func TestAServingCAOfItsOwnCausesNoRequest(t *testing.T) {
+	onHost(t, func(h *host) {
+		h.setAddresses()
+		h.boot()
+		h.configure(fake.Config{Decide: fake.ApproveAll, Intermediate: true})
+		h.setAddresses("localhost")
+		h.configure(fake.Config{Decide: fake.ApproveAll})
+		h.pass(time.Minute)
+		h.Client().Renew()
+		h.pass(time.Minute)
+		h.boot()
+		h.wantRequests(2, 1)
+	})
 }
 
 func TestAPassing401DestroysNothing(t *testing.T) {

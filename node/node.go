@@ -7,6 +7,7 @@ package node
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"os"
@@ -32,6 +33,8 @@ type Node struct {
 	api  api
 	// bootstrapLink is the link of the latest bootstrap, until that has ended.
 	bootstrapLink atomic.Pointer[link]
+	// checkedClient is the client certificate that checkIssuer saw last, or the one stored at the start.
+	checkedClient *x509.Certificate
 
 	statusMu sync.Mutex
 	status   latest.Value[Status]
@@ -103,6 +106,7 @@ func (n *Node) newManagers(home *kubeconfig) (err error) {
 		if n.client, err = n.newManager(ClientPrefix, config); err != nil {
 			return err
 		}
+		n.checkedClient = n.client.Status().Certificate
 	}
 	if !c.NoServing {
 		config := manager.Config{Spec: c.servingSpec(), Client: n.api.requests, Logger: c.Logger.With("certificate", "serving")}

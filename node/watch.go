@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"crypto/tls"
 	"fmt"
 	"sync"
 
@@ -23,6 +24,7 @@ func (n *Node) notRead() error {
 func (n *Node) keepWatching(ctx context.Context) {
 	for ctx.Err() == nil {
 		pair, home := n.ownCertificate(), n.link.home.Load()
+		n.checkIssuer(pair)
 		watchCtx, cancel := context.WithCancel(ctx)
 		var watching sync.WaitGroup
 		if pair != nil || n.client == nil {
@@ -30,27 +32,35 @@ func (n *Node) keepWatching(ctx context.Context) {
 		} else {
 			n.pauseServing(n.notRead())
 		}
-		for restart := false; !restart && ctx.Err() == nil; {
-			pairChanged, homeChanged := changed(n.client), n.link.home.Changed()
-			newPair, newHome := n.ownCertificate(), n.link.home.Load()
-			moved := !newHome.sameServer(home) || n.client == nil && !newHome.sameUser(home)
-			if !moved && newPair == pair {
-				select {
-				case <-ctx.Done():
-				case <-pairChanged:
-				case <-homeChanged:
-				}
-				continue
-			}
-			if newPair != pair && newPair != nil {
-				n.setBootstrapLink(nil)
-			}
-			n.retry()
-			// A watch that works outlives the certificate that it started with.
-			restart, pair = moved || newPair == nil || n.Status().WatchErr != nil, newPair
-		}
+		n.awaitRestart(ctx, pair, home)
 		cancel()
 		watching.Wait()
+	}
+}
+
+// awaitRestart returns when a watch that began with pair and home has to begin again.
+func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, home *kubeconfig) {
+	for ctx.Err() == nil {
+		pairChanged, homeChanged := changed(n.client), n.link.home.Changed()
+		newPair, newHome := n.ownCertificate(), n.link.home.Load()
+		moved := !newHome.sameServer(home) || n.client == nil && !newHome.sameUser(home)
+		if newPair != pair && newPair != nil {
+			n.setBootstrapLink(nil)
+			n.checkIssuer(newPair)
+		}
+		if moved || newPair != pair {
+			n.retry()
+			// A watch that works outlives the certificate that it began with.
+			if moved || newPair == nil || n.Status().WatchErr != nil {
+				return
+			}
+			pair = newPair
+		}
+		select {
+		case <-ctx.Done():
+		case <-pairChanged:
+		case <-homeChanged:
+		}
 	}
 }
 

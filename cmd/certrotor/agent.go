@@ -147,5 +147,5 @@ func (f *agentFlags) nodeConfig(log *slog.Logger) (node.Config, error) {
 		}
 		config.Addresses.CIDRs = append(config.Addresses.CIDRs, cidr)
 	}
-	return config, f.certificateFlags.validate()
+	return config, f.validate()
 }

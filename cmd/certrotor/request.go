@@ -98,7 +98,7 @@ func (f *requestFlags) managerConfig(log *slog.Logger) (manager.Config, error) {
 		f.template.URIs = append(f.template.URIs, uri)
 	}
 	_, templateErr := f.template.Normalize()
-	if err := errors.Join(config.Spec.Validate(), templateErr, config.KeyType.Validate(), f.window.Validate(), f.certificateFlags.validate()); err != nil {
+	if err := errors.Join(config.Spec.Validate(), templateErr, config.KeyType.Validate(), f.window.Validate(), f.validate()); err != nil {
 		return config, err
 	}
 	_, err := f.connect(nil)

@@ -42,7 +42,7 @@ certificate needs attention, and 3 if one is missing or not valid.`,
 			return f.run(cmd.Context(), cmd.OutOrStdout(), f.path(args))
 		},
 	}
-	f.pathFlags.register(cmd.Flags())
+	f.register(cmd.Flags())
 	f.operator.register(cmd.Flags())
 	cmd.Flags().StringVarP(&f.output, "output", "o", "text", "text or json")
 	cmd.Flags().BoolVar(&f.offline, "offline", false, "never ask the cluster")

@@ -42,7 +42,7 @@ func serveHTTP(log *slog.Logger, listener net.Listener, handler http.Handler) ta
 		if server.Shutdown(grace) != nil {
 			_ = server.Close()
 		}
-		<-failed
+		_ = <-failed
 		return nil
 	}
 }

@@ -1,0 +1,25 @@
+package main
+
+import (
+	"time"
+
+	"github.com/certrotor/certrotor/internal/fleet"
+)
+
+// A longDuration is a duration flag that takes days.
+type longDuration time.Duration
+
+func (*longDuration) Type() string { return "duration" }
+
+func (t *longDuration) String() string {
+	if *t == 0 {
+		return "" // The help then shows no default.
+	}
+	return fleet.FormatDuration(time.Duration(*t))
+}
+
+func (t *longDuration) Set(text string) error {
+	d, err := fleet.ParseDuration(text)
+	*t = longDuration(d)
+	return err
+}

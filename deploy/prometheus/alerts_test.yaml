@@ -1,0 +1,45 @@
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+- name: of two certificates that last 1000 minutes, one rotates at the latest point and one never does
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_certificate_start_timestamp_seconds{instance="stuck", name="serving"}', values: 0x1000}
+  - {series: 'certrotor_certificate_rotation_timestamp_seconds{instance="stuck", name="serving"}', values: 48000x1000}
+  - {series: 'certrotor_certificate_expiry_timestamp_seconds{instance="stuck", name="serving"}', values: 60000x1000}
+  - {series: 'certrotor_certificate_start_timestamp_seconds{instance="well", name="serving"}', values: 0x901 54060x99}
+  - {series: 'certrotor_certificate_rotation_timestamp_seconds{instance="well", name="serving"}', values: 54000x901 102000x99}
+  - {series: 'certrotor_certificate_expiry_timestamp_seconds{instance="well", name="serving"}', values: 60000x901 114060x99}
+  alert_rule_test:
+  - {eval_time: 810m, alertname: CertrotorRotationOverdue}
+  - eval_time: 920m
+    alertname: CertrotorRotationOverdue
+    exp_alerts:
+    - exp_labels: {instance: stuck, name: serving, severity: warning}
+      exp_annotations: {summary: The serving certificate of stuck is overdue. Run certrotor status there.}
+  - {eval_time: 901m, alertname: CertrotorCertificateNearExpiry}
+  - eval_time: 951m
+    alertname: CertrotorCertificateNearExpiry
+    exp_alerts:
+    - exp_labels: {instance: stuck, name: serving, severity: critical}
+      exp_annotations: {summary: The serving certificate of stuck has under 5% of its lifetime left.}
+- name: a first request is approved after 30 minutes
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_certificate_pending_seconds{instance="new", name="client"}', values: 0+60x30 0x10}
+  - {series: 'certrotor_certificate_valid{instance="new", name="client"}', values: 0x30 1x10}
+  alert_rule_test:
+  - {eval_time: 14m, alertname: CertrotorRequestPendingTooLong}
+  - {eval_time: 14m, alertname: CertrotorNoCertificate}
+  - eval_time: 16m
+    alertname: CertrotorRequestPendingTooLong
+    exp_alerts:
+    - exp_labels: {instance: new, name: client, severity: warning}
+      exp_annotations: {summary: The client request of new has had no answer for 15 minutes. Run certrotor status there.}
+  - eval_time: 16m
+    alertname: CertrotorNoCertificate
+    exp_alerts:
+    - exp_labels: {instance: new, name: client, severity: critical}
+      exp_annotations: {summary: new has no valid client certificate. Run certrotor status there.}
+  - {eval_time: 32m, alertname: CertrotorRequestPendingTooLong}
+  - {eval_time: 32m, alertname: CertrotorNoCertificate}

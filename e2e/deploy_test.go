@@ -1,0 +1,30 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"bytes"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/certrotor/certrotor/internal/testfiles"
+)
+
+func TestAlertRules(t *testing.T) {
+	if out, err := exec.Command("promtool", "test", "rules", "../deploy/prometheus/alerts_test.yaml").CombinedOutput(); err != nil {
+		t.Errorf("promtool: %v\n%s", err, out)
+	}
+}
+
+func TestSystemdUnit(t *testing.T) {
+	unit := filepath.Join(t.TempDir(), "certrotor.service")
+	testfiles.Write(unit, bytes.ReplaceAll(testfiles.Read("../deploy/systemd/certrotor.service"), []byte("/usr/bin/certrotor"), []byte(binary)))
+	// An unknown setting is only a warning, which names the file.
+	if out, err := exec.Command("systemd-analyze", "verify", unit).CombinedOutput(); err != nil || bytes.Contains(out, []byte("certrotor.service")) {
+		t.Errorf("systemd-analyze verify: %v\n%s", err, out)
+	}
+	if out, err := exec.Command("systemd-analyze", "security", "--offline=true", "--threshold=20", unit).CombinedOutput(); err != nil {
+		t.Errorf("the unit's exposure is above 2.0: %v\n%s", err, out)
+	}
+}
