@@ -137,7 +137,7 @@ func awaitingApproval(request *certv1.CertificateSigningRequest) Diagnosis {
 	d := Diagnosis{"awaiting_approval", "the request is awaiting approval", "kubectl certificate approve " + request.Name}
 	switch request.Spec.SignerName {
 	case certv1.KubeletServingSignerName:
-		d.Detail += ", which Kubernetes never gives a serving request by itself; certrotor approve does, and logs why it waits"
+		d.Detail += "; check that an approver runs, such as certrotor approve, and read its log"
 	case certv1.KubeAPIServerClientKubeletSignerName:
 		role := "nodeclient"
 		if strings.HasPrefix(request.Spec.Username, "system:node:") {

@@ -1,0 +1,31 @@
+package main
+
+import (
+	"log/slog"
+	"strings"
+	"testing"
+
+	"github.com/spf13/pflag"
+
+	"github.com/certrotor/certrotor/internal/testfiles"
+)
+
+func TestEachCommandHasAnExampleAndEachFlagIsInTheManual(t *testing.T) {
+	pages := map[string]string{
+		"agent": "agent", "request": "agent", "status": "troubleshooting", "renew": "troubleshooting",
+		"approve": "approver", "trust": "trust", "simulate": "simulate",
+	}
+	for _, cmd := range newRootCommand(func(*slog.Logger) {}).Commands() {
+		if !strings.Contains(cmd.Example, "certrotor "+cmd.Name()) {
+			t.Errorf("%s has no example", cmd.Name())
+		}
+		if page, documented := pages[cmd.Name()]; documented {
+			text := string(testfiles.Read("../../docs/" + page + ".md"))
+			cmd.Flags().VisitAll(func(flag *pflag.Flag) {
+				if !strings.Contains(text, "--"+flag.Name) {
+					t.Errorf("docs/%s.md lacks --%s", page, flag.Name)
+				}
+			})
+		}
+	}
+}
