@@ -22,7 +22,8 @@ type PoolConfig struct {
 }
 
 // A Pool is the last good set of CAs in a file. A file with one damaged block
-// is refused whole, so no CA is lost by accident. It is safe for concurrent use.
+// is refused whole, so no CA is lost by accident, and so is one whose CAs have
+// all expired. It is safe for concurrent use.
 type Pool struct {
 	file follower[x509.CertPool]
 }
@@ -57,6 +58,9 @@ func readPool(path string, held *x509.CertPool) (pool *x509.CertPool, notAfter t
 		if cert.NotAfter.After(notAfter) {
 			notAfter = cert.NotAfter
 		}
+	}
+	if time.Now().After(notAfter) {
+		return nil, notAfter, fmt.Errorf("%s: the last CA expired at %s", path, notAfter.Format(time.RFC3339))
 	}
 	if pool.Equal(held) {
 		pool = held

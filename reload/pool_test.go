@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/certrotor/certrotor/internal/testfiles"
 	"github.com/certrotor/certrotor/internal/testpki"
@@ -31,6 +32,21 @@ func TestPoolNeverLosesACAToDamage(t *testing.T) {
 	}
 	if status := pool.Status(); pool.Current() != held || status.Loads != 1 || log.Count("keeping the last good CA pool") != 3 {
 		t.Errorf("the pool did not stay: %+v", status)
+	}
+}
+
+func TestPoolRefusesOnlyAFileWhoseCAsHaveAllExpired(t *testing.T) {
+	a, expired := testpki.NewCA("a"), testpki.NewCA("expired", testpki.Valid(-2*time.Hour, -time.Hour))
+	file := filepath.Join(t.TempDir(), "ca.crt")
+	testfiles.Write(file, a.Cert, expired.Cert)
+	var log testrun.Log
+	pool := testpki.Must(reload.NewPool(reload.PoolConfig{File: file, Logger: log.Logger()}))
+	held := pool.Current()
+	testrun.Start(t, pool.Run)
+	testfiles.Replace(file, expired.Cert)
+	testrun.Await(t, "the report", func() bool { return log.Count("the last CA expired") == 1 })
+	if held == nil || pool.Current() != held {
+		t.Error("the pool did not stay")
 	}
 }
 

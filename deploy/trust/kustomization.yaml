@@ -1,0 +1,16 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [namespace.yaml, rbac.yaml, deployment.yaml]
+
+# Each entry is a flag of "certrotor trust". A change rolls the Deployment.
+configMapGenerator:
+- name: certrotor-trust
+  namespace: certrotor-system
+  literals:
+  # Name your sources and targets here, one to a line, and again in rbac.yaml.
+  - |-
+    CERTROTOR_FROM=configmap:certrotor-system/ca-bundle/ca.crt
+  - |-
+    CERTROTOR_TO=validatingwebhook:example
+    mutatingwebhook:example
+  - CERTROTOR_OVERLAP=1h

@@ -1,0 +1,174 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/certrotor/certrotor/internal/controlplane"
+	"github.com/certrotor/certrotor/internal/testpki"
+)
+
+const (
+	validatingPath = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/example"
+	mutatingPath   = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/example"
+)
+
+// idleWebhooks has no rules, so nothing calls them.
+func idleWebhooks(kind string) string {
+	return `
+apiVersion: admissionregistration.k8s.io/v1
+kind: ` + kind + `WebhookConfiguration
+metadata: {name: example, annotations: {owner: helm}}
+webhooks:
+- {name: z.example.com, sideEffects: None, admissionReviewVersions: [v1], clientConfig: {url: "https://127.0.0.1:1/z"}, timeoutSeconds: 3}
+- {name: a.example.com, sideEffects: None, admissionReviewVersions: [v1], clientConfig: {url: "https://127.0.0.1:1/a", caBundle: Cg==}}
+`
+}
+
+func TestTrustDeploymentKeepsWebhooksRight(t *testing.T) {
+	c, a, b := newTrustCluster(t), testpki.NewCA("a"), testpki.NewCA("b")
+	addr := controlplane.FreeAddr()
+	page := func(path string) string {
+		response, err := http.Get("http://" + addr + path)
+		if err != nil {
+			return ""
+		}
+		defer func() { _ = response.Body.Close() }()
+		return response.Status + "\n" + string(testpki.Must(io.ReadAll(response.Body)))
+	}
+	c.put(idleWebhooks("Validating"))
+	_, before := c.inspect(validatingPath)
+	replicas := []*controlplane.Process{c.startPod("--metrics-addr", addr), c.startPod()}
+	controlplane.Await(t, "the reason for not being ready", func() bool { return strings.Contains(page("/readyz"), "ConfigMap does not exist") })
+
+	c.putCAs("ConfigMap", "certrotor-system", a.Cert)
+	c.awaitCAs(validatingPath, 2, a)
+	c.put(idleWebhooks("Mutating"))
+	c.awaitCAs(mutatingPath, 2, a)
+	c.putCAs("ConfigMap", "certrotor-system", b.Cert)
+	left := time.Now()
+	c.awaitCAs(validatingPath, 2, a, b)
+	if _, after := c.inspect(validatingPath); after != before {
+		t.Errorf("the object changed from\n%s\nto\n%s", before, after)
+	}
+	c.put(idleWebhooks("Validating"))
+	c.awaitCAs(validatingPath, 2, a, b)
+
+	time.Sleep(2 * time.Second)
+	steady := c.patches()
+	c.StopAPIServer()()
+	controlplane.Await(t, "healthy metrics", func() bool {
+		text := page("/metrics")
+		return strings.Contains(text, `source_healthy{source="configmap:certrotor-system/ca-bundle/ca.crt"} 1`) &&
+			strings.Contains(text, `target_healthy{target="validatingwebhook:example"} 1`) && strings.HasPrefix(page("/readyz"), "200")
+	})
+	for _, replica := range replicas {
+		if code := replica.Terminate(); code != 0 {
+			t.Errorf("exit code %d", code)
+		}
+	}
+
+	// The overlap counts from the time in the bundle, so five seconds of this one remain.
+	overlap := time.Since(left) + 5*time.Second
+	restarted := time.Now()
+	c.startPod("--overlap", overlap.String())
+	time.Sleep(2 * time.Second)
+	if extra := c.patches() - steady; extra != 0 && time.Since(restarted) < 4*time.Second {
+		t.Errorf("%d writes while all was right", extra)
+	}
+	c.awaitCAs(validatingPath, 2, b)
+	c.awaitCAs(mutatingPath, 2, b)
+	if time.Since(left) < overlap-time.Second {
+		t.Errorf("the old CA went after %v of %v", time.Since(left), overlap)
+	}
+}
+
+const (
+	widgets = `
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: widgets.example.com}
+spec:
+  group: example.com
+  scope: Cluster
+  names: {plural: widgets, kind: Widget}
+  versions: [{name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object}}}]
+`
+	metricsAPI = `
+apiVersion: apiregistration.k8s.io/v1
+kind: APIService
+metadata: {name: v1.metrics.example.com}
+spec: {group: metrics.example.com, version: v1, groupPriorityMinimum: 100, versionPriority: 10}
+`
+)
+
+func TestTrustSecretAndClusterTrustBundleToCRDAndAPIService(t *testing.T) {
+	c := newTrustCluster(t, "--feature-gates=ClusterTrustBundle=true", "--runtime-config=certificates.k8s.io/v1beta1=true")
+	a, b, next := testpki.NewCA("a"), testpki.NewCA("b"), testpki.NewCA("next")
+	putBundle := func(signer, name string, ca testpki.Pair) {
+		c.put(fmt.Sprintf(`{apiVersion: certificates.k8s.io/v1beta1, kind: ClusterTrustBundle, metadata: {name: "example.com:%s:%s"},
+			spec: {signerName: example.com/%[1]s, trustBundle: %[3]q}}`, signer, name, ca.Cert))
+	}
+	putBundle("ours", "1", b)
+	putBundle("theirs", "1", testpki.NewCA("theirs"))
+	c.putCAs("Secret", "certrotor-system", a.Key, a.Cert)
+	c.put(widgets)
+	c.put(metricsAPI)
+	args := []string{
+		"trust", "--kubeconfig", c.kubeconfig, "--overlap", "3s",
+		"--from", "secret:certrotor-system/ca-bundle/ca.crt", "--from", "clustertrustbundle:example.com/ours",
+		"--to", "crd:widgets.example.com", "--to", "apiservice:v1.metrics.example.com",
+	}
+	refused := func(want string, flags ...string) {
+		t.Helper()
+		if out, code := run(t, slices.Concat(args, []string{"--once"}, flags)...); code != 1 || !strings.Contains(out, want) {
+			t.Errorf("exit code %d, want 1 and %q in:\n%s", code, want, out)
+		}
+	}
+	patch := func(object, spec string) {
+		c.Kubectl("patch", object, "--type", "merge", "--patch", `{"spec":`+spec+`}`)
+	}
+	refused("no conversion webhook")
+	refused("APIService is local")
+	refused(`cannot get resource "apiservices"`, "--to", "apiservice:v1.apps")
+	refused(`cannot list resource "secrets"`, "--from", "secret:certrotor-system/other/ca.crt")
+	patch("crd/widgets.example.com", `{"conversion":{"strategy":"Webhook","webhook":{"conversionReviewVersions":["v1"],"clientConfig":{"url":"https://127.0.0.1:1/"}}}}`)
+	patch("apiservice/v1.metrics.example.com", `{"service":{"namespace":"default","name":"absent"},"insecureSkipTLSVerify":true}`)
+	refused("insecureSkipTLSVerify")
+	patch("apiservice/v1.metrics.example.com", `{"insecureSkipTLSVerify":null}`)
+
+	before := map[string]string{}
+	for _, path := range []string{
+		"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.com",
+		"/apis/apiregistration.k8s.io/v1/apiservices/v1.metrics.example.com",
+	} {
+		_, before[path] = c.inspect(path)
+	}
+	awaitBoth := func(cas ...testpki.Pair) {
+		t.Helper()
+		for path, want := range before {
+			c.awaitCAs(path, 1, cas...)
+			if _, got := c.inspect(path); got != want {
+				t.Errorf("the object changed from\n%s\nto\n%s", want, got)
+			}
+		}
+	}
+	if out, code := run(t, append(args, "--once")...); code != 0 {
+		t.Fatalf("exit code %d:\n%s", code, out)
+	}
+	awaitBoth(a, b)
+	start(t, args...)
+	putBundle("ours", "2", next)
+	awaitBoth(a, b, next)
+	c.Kubectl("delete", "clustertrustbundle", "example.com:ours:1")
+	awaitBoth(a, next)
+	c.putCAs("Secret", "certrotor-system", next.Cert)
+	awaitBoth(next)
+}
