@@ -81,7 +81,7 @@ func (s openSSH) flags(path string) []string {
 
 func TestSFTPToOpenSSH(t *testing.T) {
 	server, source, folder := startOpenSSH(t), filepath.Join(t.TempDir(), "ca.crt"), t.TempDir()
-	target := filepath.Join(folder, "$(kubelet) ca.crt")
+	target := filepath.Join(folder, `$(kubelet) \ca.crt`)
 	sync := func(refusal string) os.FileInfo {
 		t.Helper()
 		out, code := run(t, append([]string{"trust", "--once", "--from", "file:" + source}, server.flags(target)...)...)

@@ -56,6 +56,7 @@ func TestACleanSourceArrivesAsItIsAndAnyOtherAsCertificatesAlone(t *testing.T) {
 		"key of other kind": {a + b + strings.ReplaceAll(key, "PRIVATE KEY", "PGP PRIVATE KEY BLOCK"), false},
 		"bare key":          {a + keyBody + b, false},
 		"key in a remark":   {"# tls.key: " + base64.StdEncoding.EncodeToString(pair.Key) + "\n" + a + b, false},
+		"key commented out": {a + b + "#" + strings.ReplaceAll(key, "\n", "\n#"), false},
 		"key in hex":        {"priv:\n    " + strings.Repeat("ab:", 15) + "\n" + a + b, false},
 	} {
 		config, from, to := fileToFile(t)

@@ -18,7 +18,7 @@ import (
 )
 
 func TestSFTPReplacesAFileOnlyWhenItDiffers(t *testing.T) {
-	for inURL, folder := range map[string]string{`/C:\k\ca%201.crt`: "/C:/k", "/C:/k/ca 1.crt": "/C:/k", `/$(x);a\b/ca 1.crt`: `/$(x);a\b`} {
+	for inURL, folder := range map[string]string{`/C:\k\ca%201.crt`: "/C:/k", "/C:/k/ca 1.crt": "/C:/k", "/$(x);?#/ca 1.crt": "/$(x);?#"} {
 		server := newSSHD(t, inURL)
 		files, syncer := server.files(t), newSyncer(server.config)
 		wantError(t, syncer.Once(t.Context()), "create a file in "+folder)

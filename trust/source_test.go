@@ -26,7 +26,7 @@ func TestABadSourceKeepsItsLastGoodCAsWhileOthersMoveOn(t *testing.T) {
 			"is empty":       func() { c.publish("ca") },
 			"no BEGIN CERT":  func() { c.publish("ca", a.Key) },
 			"cut short":      func() { c.publish("ca", b, a.Cert[:200]) },
-			"no BEGIN line":  func() { c.publish("ca", a.Cert[40:], b) },
+			"no BEGIN line":  func() { c.publish("ca", a.Cert[100:], b) },
 			"no key":         func() { c.put(configMaps+"ca", doc{}) },
 			"does not exist": func() { c.remove(configMaps + "ca") },
 			"in DER":         func() { c.put(configMaps+"ca", doc{"binaryData": doc{"ca.crt": a.TLS.Leaf.Raw}}) },

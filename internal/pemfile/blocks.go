@@ -33,14 +33,19 @@ func split(text string) (blocks []block, outside []string, err error) {
 	number := 0
 	for line := range strings.Lines(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text)) {
 		number++
+		// A block that is commented out is left out on purpose.
+		if remark := strings.TrimSpace(line); open == nil && strings.HasPrefix(remark, "#") {
+			outside = append(outside, remark)
+			continue
+		}
 		for line != "" {
 			before, verb, label, after := cutMarker(line)
 			line = after
 			switch {
 			case open != nil:
 				body.WriteString(before)
-			case isBrokenMarker(before):
-				return nil, nil, lineError(number, "a BEGIN or END line is damaged or cut short")
+			case isBrokenMarker(before) || hasStrayCertificate(before):
+				return nil, nil, lineError(number, "a BEGIN or END line is missing, damaged or cut short")
 			case strings.TrimSpace(before) != "":
 				outside = append(outside, strings.TrimSpace(before))
 			}
@@ -117,6 +122,25 @@ func isBrokenMarker(text string) bool {
 	words = strings.TrimFunc(words, func(r rune) bool { return unicode.Is(unicode.Dash, r) || unicode.IsSpace(r) })
 	label, isBegin := strings.CutPrefix(words, "BEGIN ")
 	return isBegin && (strings.HasPrefix("CERTIFICATE", label) || strings.HasSuffix(label, "PRIVATE KEY"))
+}
+
+// hasStrayCertificate reports whether text outside any block has the start of a
+// certificate in base64: two long sequences, one in the other. It finds a block
+// that has lost both of its markers.
+func hasStrayCertificate(text string) bool {
+	for word := range strings.FieldsSeq(text) {
+		if len(word) < 12 || !strings.HasPrefix(word, "MI") {
+			continue
+		}
+		der, err := base64.StdEncoding.DecodeString(word[:12])
+		if err != nil || der[1] != 0x81 && der[1] != 0x82 {
+			continue
+		}
+		if inner := der[2+der[1]-0x80:]; inner[0] == 0x30 && inner[1] > 0x80 {
+			return true
+		}
+	}
+	return false
 }
 
 func (b *block) decode(body string) (err error) {
