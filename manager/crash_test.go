@@ -40,7 +40,9 @@ func TestKeyIsStoredBeforeTheRequestLeaves(t *testing.T) {
 				return nil
 			}
 		})
+		s.disk.pendingDelay = time.Second
 		s.start()
+		pass(time.Minute)
 		s.wantRequests(1)
 	})
 }

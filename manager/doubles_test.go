@@ -18,6 +18,8 @@ var (
 type flakyStore struct {
 	store.Memory
 	noSave, noPending atomic.Bool
+	// pendingDelay is the time that SavePending takes.
+	pendingDelay time.Duration
 }
 
 func (f *flakyStore) state() store.State { return testpki.Must(f.Load()) }
@@ -30,7 +32,7 @@ func (f *flakyStore) Save(entry store.Entry) error {
 }
 
 func (f *flakyStore) SavePending(pending *store.Pending) error {
-	if f.noPending.Load() {
+	if time.Sleep(f.pendingDelay); f.noPending.Load() {
 		return errDiskFull
 	}
 	return f.Memory.SavePending(pending)

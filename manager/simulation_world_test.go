@@ -115,7 +115,7 @@ func (w *world) restart() {
 
 // settle lets the Manager come to rest, restarts it if it was killed, and checks it.
 func (w *world) settle() {
-	if synctest.Wait(); w.process.ctx.Err() != nil {
+	if synctest.Wait(); w.process.ctx.Err() != nil && w.breach == nil {
 		w.restart()
 		synctest.Wait()
 	}
