@@ -52,7 +52,7 @@ type faults struct {
 
 func newWorld(t *rapid.T) *world {
 	w := &world{t: t, cluster: fake.New(fake.Config{}), wanted: []string{"a.test"}}
-	w.ledger.seen = map[string]bool{}
+	w.seen = map[string]bool{}
 	// Real files are slow, so only some histories have them.
 	if rapid.IntRange(0, 11).Draw(t, "store") == 7 {
 		w.folder = store.Config{Dir: testpki.Must(os.MkdirTemp("", "certrotor-simulation")), Prefix: "server"}

@@ -1,11 +1,12 @@
 package manager_test
 
 import (
-	"flag"
+	"cmp"
 	"log/slog"
 	"net"
 	"os"
 	"runtime"
+	"strconv"
 	"testing"
 	"time"
 
@@ -18,8 +19,6 @@ import (
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
 )
-
-var soakRotations = flag.Int("rotations", 300, "the number of rotations in TestSoak")
 
 // usage is what the process holds, the fake API server included.
 type usage struct {
@@ -37,7 +36,9 @@ func measure(dir string) usage {
 }
 
 // TestSoak rotates in real time, over HTTPS on loopback, into real files.
+// SOAK_ROTATIONS says how often.
 func TestSoak(t *testing.T) {
+	rotations := testpki.Must(strconv.Atoi(cmp.Or(os.Getenv("SOAK_ROTATIONS"), "300")))
 	cluster := fake.New(fake.Config{Decide: fake.ApproveAll})
 	server := cluster.Serve(testpki.Must(net.Listen("tcp", "127.0.0.1:0")))
 	t.Cleanup(server.Close)
@@ -70,14 +71,14 @@ func TestSoak(t *testing.T) {
 		return measure(dir)
 	}
 	before := rotate(50)
-	after := rotate(*soakRotations)
+	after := rotate(rotations)
 	t.Logf("before: %+v", before)
-	t.Logf("after %d more rotations: %+v", *soakRotations, after)
+	t.Logf("after %d more rotations: %+v", rotations, after)
 	// A certificate alone takes 2 KiB.
 	if after.heapKiB > before.heapKiB+256 || after.goroutines > before.goroutines || after.openFiles > before.openFiles || after.filesOnDisk > before.filesOnDisk {
 		t.Error("it grows")
 	}
-	if got := m.Status(); got.Rotations[manager.Forced] != 50+*soakRotations || len(got.Failures) > 0 {
+	if got := m.Status(); got.Rotations[manager.Forced] != 50+rotations || len(got.Failures) > 0 {
 		t.Errorf("rotations %v, failures %v", got.Rotations, got.Failures)
 	}
 }

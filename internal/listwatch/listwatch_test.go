@@ -111,7 +111,10 @@ func TestOneYieldsEachStateOfItsObjectAlone(t *testing.T) {
 			return tr.Nodes().List(tr.t.Context(), metav1.ListOptions{})
 		})
 		testrun.Start(tr.t, func(ctx context.Context) error {
-			for node := range (stream{API: tr, FieldSelector: listwatch.ByName("b")}).One(ctx) {
+			for node, err := range (stream{API: tr, FieldSelector: listwatch.ByName("b")}).One(ctx) {
+				if err != nil {
+					return err
+				}
 				tr.note(map[bool]string{true: "absent", false: "present"}[node == nil])
 			}
 			return nil
