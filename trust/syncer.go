@@ -83,13 +83,7 @@ func (s *Syncer) Run(ctx context.Context) error {
 	return s.alone(func() error {
 		var running sync.WaitGroup
 		for _, in := range s.inlets {
-			running.Go(func() {
-				for next, err := range in.source(ctx) {
-					if s.take(in, next, err) {
-						in.log.Warn("cannot use the source; the targets keep its last good CAs", "error", err)
-					}
-				}
-			})
+			running.Go(func() { s.follow(ctx, in) })
 		}
 		for _, out := range s.outlets {
 			running.Go(func() { out.watch(ctx) })
@@ -98,6 +92,17 @@ func (s *Syncer) Run(ctx context.Context) error {
 		running.Wait()
 		return nil
 	})
+}
+
+func (s *Syncer) follow(ctx context.Context, in *inlet) {
+	for next, err := range in.source(ctx) {
+		switch newFault := s.take(in, next, err); {
+		case newFault && in.last == nil:
+			in.log.Error("waiting for the source; nothing is written until it is good", "error", err)
+		case newFault:
+			in.log.Warn("keeping the source's last good CAs", "error", err)
+		}
+	}
 }
 
 func (s *Syncer) alone(run func() error) error {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto"
 	"crypto/x509"
+	"crypto/x509/pkix"
 	"encoding/asn1"
 	"strings"
 )
@@ -120,10 +121,22 @@ func refuseDER(data []byte) error {
 	switch {
 	case parseKey(data) != nil:
 		return foreign(formatError("a private key in DER, not PEM; convert it with: openssl pkey -inform DER -in FILE -out key.pem"))
+	case isEncryptedKey(data):
+		return foreign(formatError("an encrypted private key in DER; convert it with: openssl pkey -inform DER -in FILE -out plain.key"))
 	case bytes.HasPrefix(outer.Bytes, []byte(version3)):
 		return foreign(formatError("a PKCS #12 archive, not PEM; convert it with: openssl pkcs12 -nodes -in FILE -out pair.pem"))
 	case bytes.HasPrefix(outer.Bytes, []byte{asn1.TagOID}):
 		return foreign(formatError("PKCS #7 in DER, not PEM; convert it with: openssl pkcs7 -inform DER -print_certs -in FILE -out certs.pem"))
 	}
 	return nil
+}
+
+// isEncryptedKey looks for the shape of PKCS #8: an algorithm, then the secret.
+func isEncryptedKey(der []byte) bool {
+	var key struct {
+		Algorithm pkix.AlgorithmIdentifier
+		Secret    []byte
+	}
+	_, err := asn1.Unmarshal(der, &key)
+	return err == nil
 }
