@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/version"
+
 	"github.com/certrotor/certrotor/internal/controlplane"
 	"github.com/certrotor/certrotor/internal/testpki"
 )
@@ -109,12 +111,23 @@ spec: {group: metrics.example.com, version: v1, groupPriorityMinimum: 100, versi
 `
 )
 
+func clusterTrustBundleAPI() string {
+	switch minor := version.MustParse(controlplane.Version()).Minor(); {
+	case minor < 33:
+		return "certificates.k8s.io/v1alpha1"
+	case minor < 37:
+		return "certificates.k8s.io/v1beta1"
+	}
+	return "certificates.k8s.io/v1"
+}
+
 func TestTrustSecretAndClusterTrustBundleToCRDAndAPIService(t *testing.T) {
-	c := newTrustCluster(t, "--feature-gates=ClusterTrustBundle=true", "--runtime-config=certificates.k8s.io/v1beta1=true")
+	api := clusterTrustBundleAPI()
+	c := newTrustCluster(t, "--feature-gates=ClusterTrustBundle=true", "--runtime-config="+api+"=true")
 	a, b, next := testpki.NewCA("a"), testpki.NewCA("b"), testpki.NewCA("next")
 	putBundle := func(signer, name string, ca testpki.Pair) {
-		c.put(fmt.Sprintf(`{apiVersion: certificates.k8s.io/v1beta1, kind: ClusterTrustBundle, metadata: {name: "example.com:%s:%s"},
-			spec: {signerName: example.com/%[1]s, trustBundle: %[3]q}}`, signer, name, ca.Cert))
+		c.put(fmt.Sprintf(`{apiVersion: %[4]s, kind: ClusterTrustBundle, metadata: {name: "example.com:%[1]s:%[2]s"},
+			spec: {signerName: example.com/%[1]s, trustBundle: %[3]q}}`, signer, name, ca.Cert, api))
 	}
 	putBundle("ours", "1", b)
 	putBundle("theirs", "1", testpki.NewCA("theirs"))

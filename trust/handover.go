@@ -13,7 +13,8 @@ import (
 const (
 	// spread is the time for a stored caBundle to reach the cache of every API server.
 	spread = 2 * time.Second
-	// A certificate is about to expire in the last tenth of its life, but no earlier than this.
+	// The old certificate is about to expire when this much is left, or half of
+	// what was left when the new one came, so that the bundle always gets a start.
 	lastMinutes = 5 * time.Minute
 	// handoverPoll is how often a waiting certificate is judged again.
 	handoverPoll = 100 * time.Millisecond
@@ -42,7 +43,7 @@ func (w *Webhook) awaitTurn(ctx context.Context, next *tls.Certificate) bool {
 	}
 	log := w.log.With("issuer", next.Leaf.Issuer.String())
 	log.Info("holding back the new certificate until every caBundle has its CA")
-	lastCall := old.Leaf.NotAfter.Add(-min(old.Leaf.NotAfter.Sub(old.Leaf.NotBefore)/10, lastMinutes))
+	lastCall := old.Leaf.NotAfter.Add(-min(time.Until(old.Leaf.NotAfter)/2, lastMinutes))
 	var judged []*[]entries
 	var trustedAt time.Time
 	for w.keys.Current() == next {

@@ -88,9 +88,12 @@ func TestWebhookServesARenewalWithoutTheAPI(t *testing.T) {
 
 func TestWebhookGivesUpAnExpiringCertificate(t *testing.T) {
 	a, b := testpki.NewCA("a"), testpki.NewCA("b")
-	r, next := newHookRig(t, a.Leaf(testpki.Valid(-time.Hour, 4*time.Minute)), a, time.Hour), b.Leaf()
+	r, next := newHookRig(t, a.Leaf(testpki.Valid(-time.Hour, 12*time.Second)), a, time.Hour), b.Leaf()
 	testfiles.MountTLS(r.dir, next, b)
 	r.await(next)
+	if got := r.holds(hooks); got != "a+b a+b" || r.log.Count("about to expire") != 1 {
+		t.Errorf("it did not wait for the target that works, which holds %s", got)
+	}
 	wantError(t, r.Ready(), "validatingwebhook:stuck does not trust")
 }
 
