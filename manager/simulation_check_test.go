@@ -37,7 +37,7 @@ func (w *world) checkStore() store.State {
 	if state.Current != nil {
 		leaf = state.Current.Pair.Leaf
 	}
-	if err != nil || state.Damage != nil || !leaf.Equal(w.durable) {
+	if err != nil || state.Damage != nil || !leaf.Equal(w.snapshot().durable) {
 		w.t.Fatalf("the store does not load what was saved: error %v, damage %v", err, state.Damage)
 	}
 	return state
@@ -52,14 +52,14 @@ func (w *world) checkRecovery() {
 			w.t.Fatalf("no recovery; the status is: %s", w.process.Status())
 		}
 	}
-	before := w.requests
+	before := w.snapshot().requests
 	for range 8 {
 		time.Sleep(healthyLifetime / 4)
 		if w.settle(); w.process.Current() == nil {
 			w.t.Fatalf("a gap without any fault; the status is: %s", w.process.Status())
 		}
 	}
-	if got := w.requests - before; got > 4 || !w.isWell() {
+	if got := w.snapshot().requests - before; got > 4 || !w.isWell() {
 		w.t.Fatalf("%d requests in two lifetimes; the status is: %s", got, w.process.Status())
 	}
 }
@@ -70,5 +70,5 @@ func (w *world) isWell() bool {
 		return false
 	}
 	names := slices.DeleteFunc(slices.Clone(current.Leaf.DNSNames), func(name string) bool { return name == "extra.test" })
-	return slices.Equal(names, w.wanted) && current.Leaf.Equal(w.durable) && w.checkStore().Pending == nil
+	return slices.Equal(names, w.wanted) && current.Leaf.Equal(w.snapshot().durable) && w.checkStore().Pending == nil
 }

@@ -129,7 +129,7 @@ func (w *world) changeSigner() {
 
 // operate acts on the latest request. Errors mean that it is decided already, or gone.
 func (w *world) operate() {
-	name := w.latest.name
+	name := w.snapshot().latest.name
 	w.change(w.disturbed)
 	switch pick(w, "verb", "approve", "deny", "fail", "delete") {
 	case "approve":

@@ -115,7 +115,7 @@ func (w *world) restart() {
 
 // settle lets the Manager come to rest, restarts it if it was killed, and checks it.
 func (w *world) settle() {
-	if synctest.Wait(); w.process.ctx.Err() != nil && w.breach == nil {
+	if synctest.Wait(); w.process.ctx.Err() != nil && w.snapshot().breach == nil {
 		w.restart()
 		synctest.Wait()
 	}
@@ -124,10 +124,19 @@ func (w *world) settle() {
 
 // pass lets time go by, but stops early after a handful of requests: more would show nothing new.
 func (w *world) pass(d time.Duration) {
-	requests, calls := w.requests, w.calls
-	for slice := time.Second; d > 0 && w.requests < requests+4 && w.calls < calls+40; slice = min(2*slice, 10*time.Minute) {
+	before := w.snapshot()
+	for slice := time.Second; d > 0; slice = min(2*slice, 10*time.Minute) {
 		time.Sleep(min(slice, d))
 		d -= slice
 		w.settle()
+		if now := w.snapshot(); now.requests >= before.requests+4 || now.calls >= before.calls+40 {
+			return
+		}
 	}
+}
+
+func (w *world) snapshot() ledger {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.ledger
 }
