@@ -38,7 +38,8 @@ func newTrustCluster(t *testing.T, apiServerFlags ...string) trustCluster {
 func (c trustCluster) put(manifest string) {
 	c.t.Helper()
 	file := filepath.Join(c.t.TempDir(), "manifest.yaml")
-	testfiles.Write(file, []byte(manifest))
+	// An older kubectl takes a file that starts with a brace for JSON.
+	testfiles.Write(file, []byte("# YAML\n"+manifest))
 	verb := "create"
 	if c.Kubectl("get", "--ignore-not-found", "--output", "name", "--filename", file) != "" {
 		verb = "replace"
