@@ -27,13 +27,14 @@ func (n *Node) guard(ctx context.Context) {
 			return
 		}
 		var rejected *tls.Certificate
+		n.link.reread()
 		for round := 1; ; round++ {
-			n.link.reread()
 			trouble := n.lastingTrouble(ctx, backoff.Delay(round, rand.Float64()))
 			if trouble == nil {
 				break
 			}
-			if pair := n.ownCertificate(); pair != nil && pair != rejected {
+			// After an edit, the trouble may be the old server's.
+			if edited, pair := n.link.reread(), n.ownCertificate(); !edited && pair != nil && pair != rejected {
 				if refusal := n.examine(ctx, trouble); refusal != nil {
 					rejected = pair
 					n.client.SetRejected(pair, refusal)
@@ -49,9 +50,13 @@ func (n *Node) guard(ctx context.Context) {
 	}
 }
 
-// lastingTrouble returns the link's trouble after a wait, or nil as soon as it has none.
+// lastingTrouble returns nil as soon as the link has no trouble. Otherwise it
+// returns that after a wait, which a change of the files cuts short.
 func (n *Node) lastingTrouble(ctx context.Context, wait time.Duration) error {
-	for over := time.After(wait); ; {
+	dates := func() [3]int64 {
+		return [3]int64{modified(n.config.BootstrapKubeconfig), modified(n.config.Kubeconfig), modified(n.link.home.Load().cluster.CertificateAuthority)}
+	}
+	for over, poll, before := time.After(wait), time.Tick(time.Second), dates(); ; {
 		changed, trouble := n.link.trouble.Changed(), n.link.trouble.Load()
 		if trouble == nil {
 			return nil
@@ -61,6 +66,10 @@ func (n *Node) lastingTrouble(ctx context.Context, wait time.Duration) error {
 			return nil
 		case <-over:
 			return *trouble
+		case <-poll:
+			if dates() != before {
+				return *trouble
+			}
 		case <-changed:
 		}
 	}

@@ -49,8 +49,12 @@ func TestClonedImage(t *testing.T) {
 		h.server.Load().RevokeTokens()
 		h.boot()
 		h.wantText(h.Ready().Error(), "no usable credentials", `names another node, "node-1"`)
+		h.check(h.cluster.DeleteNode("node-2"))
 		h.newToken()
 		h.pass(2 * time.Second)
+		h.wantText(h.Ready().Error(), `the serving certificate names another node, "node-1"`)
+		h.cluster.SetAddresses("node-2", "two.test")
+		h.check(h.Wait(h.Context()))
 		h.wantServing("DNS:two.test")
 		h.config.Name = "node-2"
 		h.wantWorkingKubeconfig()
@@ -83,8 +87,9 @@ func TestClusterRebuiltWithANewCA(t *testing.T) {
 			h.wantServing("DNS:localhost")
 			if h.newToken(); restart {
 				h.boot()
+				h.pass(5 * time.Second)
 			}
-			h.pass(31 * time.Second)
+			h.pass(2 * time.Second)
 			h.wantServing("DNS:new.test")
 			h.wantRequests(1, 1)
 			h.wantWorkingKubeconfig()
@@ -96,6 +101,14 @@ func TestClusterRebuiltWithANewCA(t *testing.T) {
 func TestServingCertificateFollowsTheClusterToANewCA(t *testing.T) {
 	for name, interlude := range map[string]func(*host){
 		"while running": func(h *host) { h.pass(time.Minute) },
+		"with a restart, and a CA of another name": func(h *host) {
+			h.configure(fake.Config{Decide: fake.ApproveAll, Intermediate: true})
+			h.setAddresses()
+			h.pass(time.Minute)
+			h.boot()
+			h.configure(fake.Config{Decide: fake.ApproveAll})
+			h.setAddresses("localhost")
+		},
 		"with a restart before the Node is back": func(h *host) {
 			h.setAddresses()
 			h.pass(time.Minute)

@@ -5,6 +5,12 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
 // checkIssuer replaces a serving certificate from a CA that the cluster has left
@@ -15,21 +21,30 @@ func (n *Node) checkIssuer(client *tls.Certificate) {
 	}
 	previous := n.checkedClient
 	n.checkedClient = client.Leaf
-	if serving := n.serving.Current(); serving != nil && leftBehind(serving.Leaf, previous, client.Leaf) {
+	if serving := n.serving.Current(); serving != nil && n.leftBehind(serving.Leaf, previous, client.Leaf) {
 		n.serving.SetRejected(serving, errors.New("the cluster signs with a new CA"))
 	}
 }
 
 // leftBehind allows for a cluster that signs the two certificates with two CAs.
-func leftBehind(serving, previous, client *x509.Certificate) bool {
+func (n *Node) leftBehind(serving, previous, client *x509.Certificate) bool {
 	switch {
 	case sameIssuer(serving, client):
 		return false
 	case previous != nil && !sameIssuer(previous, client):
 		return true
 	}
-	// A restart forgets the previous one, but a rebuilt cluster's CA tends to keep its name.
-	return bytes.Equal(serving.RawIssuer, client.RawIssuer) && serving.NotBefore.Before(client.NotBefore)
+	// A restart forgets the previous one. The older generations may show it, and
+	// a rebuilt cluster's CA tends to keep its name.
+	return !serving.NotBefore.After(client.NotBefore) && (bytes.Equal(serving.RawIssuer, client.RawIssuer) || n.signedAnOlderClient(serving))
+}
+
+func (n *Node) signedAnOlderClient(serving *x509.Certificate) bool {
+	names, _ := fs.Glob(os.DirFS(n.config.Dir), ClientPrefix+"-[0-9]*.pem")
+	return slices.ContainsFunc(names, func(name string) bool {
+		contents, _ := pemfile.Load(filepath.Join(n.config.Dir, name))
+		return len(contents.Certificates) > 0 && sameIssuer(contents.Certificates[0], serving)
+	})
 }
 
 func sameIssuer(a, b *x509.Certificate) bool {

@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
+	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
@@ -46,8 +47,7 @@ func readKubeconfig(path string) (*kubeconfig, error) {
 func parseKubeconfig(path string, data []byte) (*kubeconfig, error) {
 	file, err := clientcmd.Load(data)
 	if err != nil {
-		// The parser's message can quote a token or a key.
-		return nil, errors.New("it is not a kubeconfig in YAML or JSON")
+		return nil, kube.BadKubeconfig(err)
 	}
 	context := file.Contexts[file.CurrentContext]
 	if context == nil || file.Clusters[context.Cluster] == nil || file.Clusters[context.Cluster].Server == "" {

@@ -130,6 +130,17 @@ func TestKubeconfigFollowsAMovedFolder(t *testing.T) {
 	})
 }
 
+func TestKubeconfigInTheFolderWorksInACopyAndComesBack(t *testing.T) {
+	onHost(t, func(h *host) {
+		h.config.Kubeconfig = filepath.Join(h.config.Dir, "kubeconfig")
+		h.boot()
+		h.check(os.Remove(h.config.Kubeconfig))
+		h.pass(6 * time.Second)
+		h.wantWorkingKubeconfig()
+		h.wantText(string(testfiles.Read(h.config.Kubeconfig)), "client-key: kubelet-client-current.pem")
+	})
+}
+
 func TestFailingKubeconfigWriteIsRetried(t *testing.T) {
 	onHost(t, func(h *host) {
 		h.configure(fake.Config{Decide: fake.ApproveAll, Delay: time.Second})

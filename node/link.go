@@ -102,13 +102,17 @@ func (l *link) redirect(request *http.Request, server *url.URL) *http.Request {
 	return moved
 }
 
-// reread follows an edit of the home kubeconfig, or of a file that it names.
-func (l *link) reread() {
+// reread follows an edit of the home kubeconfig, or of a file that it names,
+// and reports whether the server is another one now.
+func (l *link) reread() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if home, err := readKubeconfig(l.home.Load().path); err == nil {
+	old := l.home.Load()
+	home, err := readKubeconfig(old.path)
+	if err == nil {
 		l.home.Store(home)
 	}
+	return err == nil && !home.sameServer(old)
 }
 
 func (l *link) moveTo(home *kubeconfig) {

@@ -43,7 +43,7 @@ type Node struct {
 
 // New checks config and loads the stored certificates, so that they can be
 // served at once. It sends nothing. The certificates stay locked against other
-// writers until [Node.Run] returns.
+// writers until [Node.Run] returns, or until [Node.Close].
 func New(config Config) (*Node, error) {
 	config, err := config.complete()
 	if err != nil {
@@ -136,7 +136,7 @@ func (n *Node) clientPath() string {
 // A Node runs once, and runs its managers itself.
 func (n *Node) Run(ctx context.Context) error {
 	if n.started.Swap(true) {
-		return errors.New("the node has already been run")
+		return errors.New("the node has already been run or closed")
 	}
 	defer n.close()
 	var clientErr, servingErr error
@@ -153,6 +153,14 @@ func (n *Node) Run(ctx context.Context) error {
 	running.Go(func() { n.guard(ctx) })
 	running.Wait()
 	return errors.Join(clientErr, servingErr)
+}
+
+// Close unlocks the certificates of a Node that will not be run. Once Run has
+// been called it does nothing, so it is safe to defer.
+func (n *Node) Close() {
+	if !n.started.Swap(true) {
+		n.close()
+	}
 }
 
 func (n *Node) close() {

@@ -134,7 +134,11 @@ func TestWithAKubeconfigThatSomeoneElseKeeps(t *testing.T) {
 
 func TestOneWriterAtATime(t *testing.T) {
 	onHost(t, func(h *host) {
+		unused, err := node.New(h.config)
+		h.check(err)
+		unused.Close()
 		h.boot()
+		h.Close()
 		if _, err := node.New(h.config); err == nil || !strings.Contains(err.Error(), "another process") {
 			h.Errorf("a second node: %v", err)
 		}

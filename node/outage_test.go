@@ -80,7 +80,7 @@ func TestFollowsTheServerToANewAddress(t *testing.T) {
 			h.setAddresses("new.test")
 			h.pass(time.Minute)
 			h.edit(filepath.Join(filepath.Dir(h.config.Kubeconfig), edited), move)
-			h.pass(31 * time.Second)
+			h.pass(2 * time.Second)
 			h.wantServing("DNS:new.test")
 			h.wantRequests(1, 2)
 			h.check(h.readNode(config))

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/manager"
 )
@@ -38,11 +40,16 @@ func (n *Node) keepKubeconfig(ctx context.Context) {
 		if last {
 			return
 		}
-		select {
-		case <-ctx.Done():
-		case <-statusChanged:
-		case <-homeChanged:
-		case <-retry:
+		for seen, idle := modified(n.config.Kubeconfig), true; idle; {
+			idle = false
+			select {
+			case <-ctx.Done():
+			case <-statusChanged:
+			case <-homeChanged:
+			case <-retry:
+			case <-time.After(wallclock.FilePoll):
+				idle = modified(n.config.Kubeconfig) == seen
+			}
 		}
 	}
 }
@@ -83,12 +90,16 @@ func (n *Node) worksByItself(k *kubeconfig) bool {
 
 // writeKubeconfig keeps all of home's cluster, such as tls-server-name and proxy-url.
 func (n *Node) writeKubeconfig(home *kubeconfig, keepOld bool) error {
-	path := n.config.Kubeconfig
-	if target, err := filepath.EvalSymlinks(path); err == nil {
-		path = target
+	path, pair := n.config.Kubeconfig, n.clientPath()
+	if info, err := os.Lstat(path); err == nil && info.Mode().Type() == fs.ModeSymlink {
+		if target, err := filepath.EvalSymlinks(path); err == nil {
+			path = target
+		}
+	} else if filepath.Dir(path) == n.config.Dir {
+		pair = filepath.Base(pair) // The folder then works under any mount path.
 	}
-	data, err := clientcmd.Write(oneContext(home.cluster, &clientcmdapi.AuthInfo{ClientCertificate: n.clientPath(), ClientKey: n.clientPath()}))
-	if err != nil {
+	data, err := clientcmd.Write(oneContext(home.cluster, &clientcmdapi.AuthInfo{ClientCertificate: pair, ClientKey: pair}))
+	if err := cmp.Or(err, os.MkdirAll(filepath.Dir(path), 0o755)); err != nil {
 		return err
 	}
 	if old, _ := os.ReadFile(path); keepOld && len(old) > 0 {

@@ -37,13 +37,20 @@ func (n *Node) setErr(field func(*Status) *error, err error) bool {
 func watchErr(s *Status) *error      { return &s.WatchErr }
 func kubeconfigErr(s *Status) *error { return &s.KubeconfigErr }
 
-// Ready returns nil if the certificates are in hand and valid, or else says why not.
+// Ready returns nil if the certificates are in hand, valid and this node's, or else says why not.
 func (n *Node) Ready() error {
 	if n.client != nil && n.ownCertificate() == nil {
 		return fmt.Errorf("no client certificate: %s", n.client.Status())
 	}
-	if n.serving != nil && n.serving.Current() == nil {
+	if n.serving == nil {
+		return nil
+	}
+	pair := n.serving.Current()
+	if pair == nil {
 		return fmt.Errorf("no serving certificate: %s", n.serving.Status())
+	}
+	if other := nodeOf(pair); other != "" && other != n.config.Name {
+		return fmt.Errorf("the serving certificate names another node, %q: %s", other, n.serving.Status())
 	}
 	return nil
 }

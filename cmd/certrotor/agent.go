@@ -62,8 +62,13 @@ With --tls-cert-file it follows a pair that something else writes, and needs no 
 
 func (f *agentFlags) register(flags *pflag.FlagSet) {
 	flags.SortFlags = false
-	flags.StringVar(&f.name, "node-name", "", "`name` of this host's Node (default: the host name)")
-	flags.StringVar(&f.name, "hostname-override", "", "the kubelet's spelling of --node-`name`")
+	flags.StringVar(&f.name, "node-name", "", "`name` of this host's Node; also spelt --hostname-override (default: the host name)")
+	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+		if name == "hostname-override" {
+			return "node-name"
+		}
+		return pflag.NormalizedName(name)
+	})
 	flags.StringVar(&f.kubeconfig, "kubeconfig", "", "kubeconfig `file`, written after a bootstrap (default: kubeconfig in --cert-dir)")
 	flags.StringVar(&f.bootstrap, "bootstrap-kubeconfig", "", "kubeconfig `file` to use whenever there is no working client certificate")
 	flags.BoolVar(&f.rotateClient, "rotate-certificates", true, "keep a client certificate; if false, use --kubeconfig as it is")
@@ -106,10 +111,7 @@ func (f *agentFlags) addNode(d *daemon) error {
 	if err != nil {
 		return err
 	}
-	problem := func() (<-chan struct{}, error) {
-		changed, status := n.StatusChanged(), n.Status()
-		return changed, errors.Join(status.WatchErr, status.KubeconfigErr)
-	}
+	problem := func() error { return errors.Join(n.Status().WatchErr, n.Status().KubeconfigErr) }
 	for _, c := range []struct {
 		name, prefix string
 		manager      *manager.Manager

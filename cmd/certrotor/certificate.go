@@ -64,6 +64,6 @@ func (f *certificateFlags) files(prefix string) store.Config {
 	return store.Config{Dir: f.dir, Prefix: prefix, Keep: f.keep}
 }
 
-func (f *certificateFlags) certificate(prefix string, m *manager.Manager, problem func() (<-chan struct{}, error)) control.Certificate {
-	return control.Certificate{Files: f.files(prefix), Manager: m, Window: f.window, Problem: problem}
+func (f *certificateFlags) certificate(prefix string, m *manager.Manager, problems ...func() error) control.Certificate {
+	return control.Certificate{Files: f.files(prefix), Manager: m, Window: f.window, Problems: problems}
 }

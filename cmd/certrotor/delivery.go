@@ -48,10 +48,13 @@ func (f *deliveryFlags) addTo(d *daemon) error {
 		return fmt.Errorf("--out-dir: %w", err)
 	}
 	d.tasks, d.readiness = append(d.tasks, d.delivery.Run), append(d.readiness, d.delivery.Written)
+	if d.main.marker != "" {
+		d.certificates[0].Problems = append(d.certificates[0].Problems, d.delivery.Err)
+	}
 	d.collectors = append(d.collectors, prometheus.NewGaugeFunc(
 		prometheus.GaugeOpts{Name: "certrotor_delivery_healthy", Help: "0 while --out-dir cannot be written, and after a hook has been given up."},
 		func() float64 {
-			if d.delivery.Healthy() {
+			if d.delivery.Err() == nil {
 				return 1
 			}
 			return 0
@@ -75,8 +78,8 @@ func (f *deliveryFlags) config() (deliver.Config, error) {
 			return config, fmt.Errorf("--out-group: %w", err)
 		}
 	}
-	for _, line := range f.commands {
-		config.Hooks = append(config.Hooks, deliver.Command(line))
+	for i, line := range f.commands {
+		config.Hooks = append(config.Hooks, deliver.Command(fmt.Sprint("exec ", i+1), line))
 	}
 	if f.pidFile != "" {
 		hook, err := deliver.Signal(f.signal, f.pidFile)

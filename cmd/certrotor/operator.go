@@ -3,10 +3,13 @@ package main
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/certrotor/certrotor/internal/kube"
 )
 
 // operatorFlags find credentials as kubectl does, or in the pod.
@@ -24,6 +27,11 @@ var errNoCredentials = errors.New("no cluster credentials: pass --kubeconfig, se
 func (f *operatorFlags) restConfig() (*rest.Config, error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath, rules.MigrationRules = f.kubeconfig, nil
+	for _, path := range rules.GetLoadingPrecedence() {
+		if _, err := clientcmd.LoadFromFile(path); err != nil && !errors.As(err, new(*fs.PathError)) {
+			return nil, fmt.Errorf("%s: %w; mend it, or pass another --kubeconfig", path, kube.BadKubeconfig(err))
+		}
+	}
 	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{CurrentContext: f.context}).ClientConfig()
 	switch {
 	case clientcmd.IsEmptyConfig(err) && f.kubeconfig != "":

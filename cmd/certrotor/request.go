@@ -74,7 +74,7 @@ func (f *requestFlags) run(ctx context.Context, log *slog.Logger) error {
 		return err
 	}
 	d := daemon{log: log, tasks: []task{m.Run}, readiness: []func() error{func() error { _, err := m.GetCertificate(nil); return err }}}
-	d.keep(f.name, f.certificate(f.name, m, nil))
+	d.keep(f.name, f.certificate(f.name, m))
 	return d.run(ctx, f.daemonFlags)
 }
 

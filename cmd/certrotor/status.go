@@ -7,12 +7,17 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/inspect"
+	"github.com/certrotor/certrotor/node"
+	"github.com/certrotor/certrotor/store"
 )
 
 type statusFlags struct {
@@ -35,7 +40,7 @@ cluster is asked only when something is wrong, and only if there are credentials
 The exit code is 0 if all is well, 1 if this command failed, 2 if a valid
 certificate needs attention, and 3 if one is missing or not valid.`,
 		Example: `  certrotor status
-  certrotor status --kubeconfig ` + defaultDir() + `/kubeconfig
+  certrotor status --kubeconfig admin.kubeconfig
   certrotor status ./pki -o json | jq -r '.certificates[].certificate.rotateAt'`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -87,7 +92,10 @@ func (f *statusFlags) diagnose(ctx context.Context, finding *inspect.Finding) er
 	if f.offline {
 		return nil
 	}
-	config, err := f.operator.restConfig()
+	config, err := agentCredentials(filepath.Dir(finding.File))
+	if err != nil || f.operator != (operatorFlags{}) {
+		config, err = f.operator.restConfig()
+	}
 	if err == nil {
 		err = finding.Diagnose(ctx, config)
 	}
@@ -95,6 +103,20 @@ func (f *statusFlags) diagnose(ctx context.Context, finding *inspect.Finding) er
 		return nil
 	}
 	return err
+}
+
+// agentCredentials takes only the server from the kubeconfig in an agent's folder. The
+// agent's user writes that file, and must not make root run a plugin or send a token.
+func agentCredentials(dir string) (*rest.Config, error) {
+	config, err := (&operatorFlags{kubeconfig: filepath.Join(dir, "kubeconfig")}).restConfig()
+	if err != nil {
+		return nil, err
+	}
+	config = rest.AnonymousClientConfig(config)
+	config.CertFile = store.Config{Dir: dir, Prefix: node.ClientPrefix}.CurrentPath()
+	config.KeyFile = config.CertFile
+	_, err = os.Stat(config.CertFile)
+	return config, err
 }
 
 func inspectPath(path string, now time.Time) (findings []inspect.Finding, err error) {

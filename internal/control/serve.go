@@ -3,11 +3,10 @@ package control
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"os"
 	"sync"
 	"time"
-
-	"github.com/gofrs/flock"
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/internal/disk"
@@ -26,8 +25,8 @@ type Certificate struct {
 	Files   store.Config
 	Manager *manager.Manager
 	Window  jitter.Window
-	// Problem, if set, returns a fault outside the manager, and a channel that is closed when that changes.
-	Problem func() (<-chan struct{}, error)
+	// Problems return faults outside the manager.
+	Problems []func() error
 }
 
 // Serve keeps the reports current and takes orders to renew, until ctx ends.
@@ -50,42 +49,47 @@ func Serve(ctx context.Context, certificates []Certificate) {
 }
 
 func (c Certificate) keepReport(ctx context.Context) {
-	alive := flock.New(path(c.Files, aliveSuffix), flock.SetFlag(os.O_CREATE|os.O_RDWR))
-	defer func() { _ = alive.Close() }()
-	_, _ = alive.TryLockContext(ctx, 10*time.Millisecond)
-	for {
-		statusChanged := c.Manager.StatusChanged()
-		report := newReport(c.Manager.Status(), c.Window)
-		var problemChanged <-chan struct{}
-		if c.Problem != nil {
-			var problem error
-			if problemChanged, problem = c.Problem(); problem != nil {
-				report.Problem = problem.Error()
+	alive, file := disk.NewLock(path(c.Files, aliveSuffix)), path(c.Files, reportSuffix)
+	defer func() { _ = alive.Release() }()
+	for last, written := false, (Report{}); ; last = ctx.Err() != nil {
+		// A reader holds the lock for a moment only.
+		for errors.Is(alive.Hold(), disk.ErrLocked) && wallclock.Sleep(ctx, 10*time.Millisecond) {
+		}
+		statusChanged, report := c.Manager.StatusChanged(), c.report()
+		if _, err := os.Stat(file); err != nil || report != written {
+			dated := report
+			dated.Updated = time.Now().UTC().Truncate(time.Second)
+			if data, err := json.Marshal(dated); err == nil && (disk.Writer{Volatile: true}).WriteFile(file, data, 0o600) == nil {
+				written = report
 			}
 		}
-		if data, err := json.Marshal(report); err == nil {
-			_ = disk.Writer{Volatile: true}.WriteFile(path(c.Files, reportSuffix), data, 0o600)
-		}
-		if ctx.Err() != nil {
+		if last {
 			return
 		}
 		select {
 		case <-ctx.Done():
 		case <-statusChanged:
-		case <-problemChanged:
+			wallclock.Sleep(ctx, reportDelay)
+		case <-time.After(wallclock.FilePoll):
 		}
-		wallclock.Sleep(ctx, reportDelay)
 	}
 }
 
-func newReport(s manager.Status, window jitter.Window) Report {
+func (c Certificate) report() Report {
+	s := c.Manager.Status()
 	report := Report{
-		State: s.State, Reason: s.Reason, Summary: s.String(),
-		Threshold: window.Threshold, Spread: window.Spread, Updated: time.Now().UTC().Truncate(time.Second),
+		State: s.State, Reason: s.Reason, Summary: s.String(), Refusals: s.Failures[manager.MissingNames],
+		Threshold: c.Window.Threshold, Spread: c.Window.Spread,
 	}
 	for _, outcome := range []csr.Outcome{csr.Denied, csr.Failed, csr.Foreign, csr.BadAnswer} {
 		report.Refusals += s.Failures[manager.Cause(outcome)]
 	}
-	report.Refusals += s.Failures[manager.MissingNames]
+	var problems error
+	for _, problem := range c.Problems {
+		problems = errors.Join(problems, problem())
+	}
+	if problems != nil {
+		report.Problem = problems.Error()
+	}
 	return report
 }

@@ -11,9 +11,9 @@ import (
 	"time"
 )
 
-// Command runs line, as it is, in the system's shell.
-func Command(line string) Hook {
-	return Hook{Name: line, Run: func(ctx context.Context, facts []string) error {
+// Command runs line, as it is, in the system's shell. Logs give its name, because the line may hold a secret.
+func Command(name, line string) Hook {
+	return Hook{Name: name, Detail: line, Run: func(ctx context.Context, facts []string) error {
 		var output firstOutput
 		cmd := shell(ctx, line)
 		cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), facts...), &output, &output

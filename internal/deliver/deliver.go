@@ -13,8 +13,10 @@ import (
 	"sync"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/jitter"
 )
 
@@ -50,6 +52,7 @@ type Config struct {
 // A Delivery is safe for concurrent use.
 type Delivery struct {
 	config Config
+	lock   disk.Lock
 	// written is the pair in the files.
 	written  latest.Value[tls.Certificate]
 	writeErr latest.Value[error]
@@ -61,10 +64,10 @@ type hookResult struct {
 	err  error
 }
 
-// New checks that Dir can be used, and starts nothing.
+// New checks that Dir can be used, and locks it until Run returns.
 func New(config Config) (*Delivery, error) {
 	d := &Delivery{config: config}
-	if config.Dir != "" {
+	if d.lock = disk.NewLock(d.in(lockName)); config.Dir != "" {
 		if err := d.prepareDir(); err != nil {
 			return nil, err
 		}
@@ -74,6 +77,7 @@ func New(config Config) (*Delivery, error) {
 
 // Run delivers each certificate until ctx ends, and then returns nil.
 func (d *Delivery) Run(ctx context.Context) error {
+	defer func() { _ = d.lock.Release() }()
 	var hooks sync.WaitGroup
 	hooks.Go(func() { d.keepHooked(ctx) })
 	d.keepWritten(ctx)
@@ -84,14 +88,15 @@ func (d *Delivery) Run(ctx context.Context) error {
 func (d *Delivery) keepWritten(ctx context.Context) {
 	for failures := 0; ctx.Err() == nil; {
 		changed := d.config.Source.Changed()
-		var retry <-chan time.Time
-		if pair := d.config.Source.Current(); pair != nil && pair != d.written.Load() {
+		// Dir is looked at again and again, in case something empties it.
+		wait := wallclock.FilePoll
+		if pair := d.config.Source.Current(); pair != nil && (pair != d.written.Load() || d.config.Dir != "") {
 			if err := d.write(pair); err != nil {
 				if failures++; failures == 1 {
 					d.config.Logger.Error("cannot deliver the certificate; retrying", "error", err)
 				}
 				d.writeErr.Store(&err)
-				retry = time.After(jitter.APIBackoff().Delay(failures, rand.Float64()))
+				wait = jitter.APIBackoff().Delay(failures, rand.Float64())
 			} else {
 				failures = 0
 				d.writeErr.Store(nil)
@@ -101,7 +106,7 @@ func (d *Delivery) keepWritten(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 		case <-changed:
-		case <-retry:
+		case <-time.After(wait):
 		}
 	}
 }
@@ -120,11 +125,11 @@ func (d *Delivery) write(pair *tls.Certificate) error {
 
 // Written returns nil if the files hold the current certificate, or else says why not.
 func (d *Delivery) Written() error {
-	if pair := d.written.Load(); pair != nil && pair == d.config.Source.Current() {
-		return nil
-	}
 	if err := d.writeErr.Load(); err != nil {
 		return *err
+	}
+	if pair := d.written.Load(); pair != nil && pair == d.config.Source.Current() {
+		return nil
 	}
 	return errors.New("the certificate is not in its files yet")
 }
@@ -137,8 +142,11 @@ func (d *Delivery) Finished() (bool, error) {
 	return false, nil
 }
 
-// Healthy is false while the files cannot be written, and after a hook has been given up.
-func (d *Delivery) Healthy() bool {
+// Err is set while the files cannot be written, and after a hook has been given up.
+func (d *Delivery) Err() error {
+	if err := d.writeErr.Load(); err != nil {
+		return *err
+	}
 	_, err := d.Finished()
-	return err == nil && d.writeErr.Load() == nil
+	return err
 }

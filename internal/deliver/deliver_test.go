@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"github.com/certrotor/certrotor/internal/deliver"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/testfiles"
@@ -47,7 +48,7 @@ func start(t *testing.T, config deliver.Config) (*deliver.Delivery, *source, *te
 func TestFilesSwitchTogether(t *testing.T) {
 	defer syscall.Umask(syscall.Umask(0o077))
 	synctest.Test(t, func(t *testing.T) {
-		dir := t.TempDir()
+		dir := t.TempDir() + "/new"
 		d, s, _ := start(t, deliver.Config{Dir: dir, Group: new(os.Getgid())})
 		var previous string
 		for range 5 {
@@ -66,8 +67,15 @@ func TestFilesSwitchTogether(t *testing.T) {
 			}
 			previous = version
 		}
-		if entries := testpki.Must(os.ReadDir(dir)); len(entries) != 5 {
+		if entries := testpki.Must(os.ReadDir(dir)); len(entries) != 6 {
 			t.Errorf("the folder holds %v", entries)
+		}
+
+		testpki.Must(0, os.RemoveAll(dir))
+		time.Sleep(6 * time.Second)
+		testpki.Must(pemfile.LoadPair(dir+"/tls.crt", dir+"/tls.key"))
+		if _, err := deliver.New(deliver.Config{Dir: dir}); !errors.Is(err, disk.ErrLocked) || testpki.Must(os.Stat(dir)).Mode().Perm() != 0o755 {
+			t.Errorf("the folder that was made again is closed, or not locked: %v", err)
 		}
 	})
 }
@@ -82,12 +90,12 @@ func TestAnotherWritersFileIsNeverReplaced(t *testing.T) {
 		}
 		s.rotate()
 		time.Sleep(time.Hour)
-		if d.Written() == nil || d.Healthy() || string(testfiles.Read(dir+"/tls.key")) != "theirs" {
+		if d.Written() == nil || d.Err() == nil || string(testfiles.Read(dir+"/tls.key")) != "theirs" {
 			t.Fatal("the file was replaced")
 		}
 		testpki.Must(0, os.Remove(dir+"/tls.key"))
 		time.Sleep(31 * time.Second)
-		if err := d.Written(); err != nil || !d.Healthy() {
+		if err := d.Written(); err != nil || d.Err() != nil {
 			t.Error(err)
 		}
 	})
@@ -109,8 +117,28 @@ func TestHooksWaitForTheStoreAndHaveLimits(t *testing.T) {
 		}
 		testfiles.Write(file, pair.Cert, pair.Key)
 		time.Sleep(time.Hour)
-		if finished, err := d.Finished(); !finished || !strings.Contains(fmt.Sprint(err), "did not finish in 1s") || tries.Load() != 3 || d.Healthy() {
+		if finished, err := d.Finished(); !finished || !strings.Contains(fmt.Sprint(err), "did not finish in 1s") || tries.Load() != 3 || d.Err() == nil {
 			t.Errorf("%d tries, then %v", tries.Load(), err)
+		}
+	})
+}
+
+func TestAFailingHookHoldsNoLaterOneUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		runs := ""
+		hook := func(name string, failures int) deliver.Hook {
+			return deliver.Hook{Name: name, Run: func(context.Context, []string) error {
+				if runs += name; strings.Count(runs, name) <= failures {
+					return errors.New("not yet")
+				}
+				return nil
+			}}
+		}
+		d, s, _ := start(t, deliver.Config{Dir: t.TempDir(), Hooks: []deliver.Hook{hook("a", 0), hook("b", 2), hook("c", 0)}, Timeout: time.Second, Retries: 5})
+		s.rotate()
+		time.Sleep(time.Minute)
+		if finished, err := d.Finished(); !finished || err != nil || runs != "abcbcbc" {
+			t.Errorf("ran %s, then %v", runs, err)
 		}
 	})
 }
@@ -118,7 +146,7 @@ func TestHooksWaitForTheStoreAndHaveLimits(t *testing.T) {
 func TestCommandGetsNamesAsText(t *testing.T) {
 	dir := t.TempDir()
 	t.Chdir(dir)
-	hooks := []deliver.Hook{deliver.Command(`printf %s "$CERT_SUBJECT" >subject; cat "$CERT_KEY_FILE"; false`)}
+	hooks := []deliver.Hook{deliver.Command("exec", `printf %s "$CERT_SUBJECT" >subject; cat "$CERT_KEY_FILE"; false`)}
 	d, s, log := start(t, deliver.Config{Dir: dir, Hooks: hooks, Timeout: time.Minute})
 	pair := s.rotate(func(c *x509.Certificate) { c.Subject.CommonName = "$(touch ran)\x00" })
 	testrun.Await(t, "the hook", func() bool { finished, _ := d.Finished(); return finished })
@@ -136,7 +164,7 @@ func TestTimeLimitEndsTheCommandsChildren(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	ended := make(chan error)
-	go func() { ended <- deliver.Command("sleep 600 >pipe & wait").Run(ctx, nil) }()
+	go func() { ended <- deliver.Command("exec", "sleep 600 >pipe & wait").Run(ctx, nil) }()
 	pipe := testpki.Must(os.Open("pipe"))
 	defer func() { _ = pipe.Close() }()
 	cancel()

@@ -21,6 +21,7 @@ import (
 const (
 	certName, keyName = "tls.crt", "tls.key"
 	dataLink          = "..data"
+	lockName          = ".certrotor.lock"
 	versionPrefix     = "..certrotor-"
 )
 
@@ -29,16 +30,24 @@ func (d *Delivery) in(names ...string) string {
 }
 
 func (d *Delivery) prepareDir() error {
-	if err := os.MkdirAll(d.config.Dir, 0o755); err != nil {
-		return fmt.Errorf("%w; name a folder that this user can write", err)
+	if _, err := os.Stat(d.config.Dir); err != nil {
+		if err := makeOpenDir(d.config.Dir); err != nil {
+			return fmt.Errorf("%w; name a folder that this user can write", err)
+		}
 	}
 	for name, start := range map[string]string{certName: dataLink, keyName: dataLink, dataLink: versionPrefix} {
 		if target, err := os.Readlink(d.in(name)); disk.HasSymlinks && !errors.Is(err, fs.ErrNotExist) && !strings.HasPrefix(target, start) {
 			return fmt.Errorf("%s was written by something else; move it away, or name another folder", d.in(name))
 		}
 	}
+	if err := d.lock.Hold(); err != nil {
+		return fmt.Errorf("%s: %w; give each certificate a folder of its own that this user can write", d.config.Dir, err)
+	}
 	return nil
 }
+
+// makeOpenDir leaves it to the files' mode who reads them, whatever the umask.
+func makeOpenDir(path string) error { return cmp.Or(os.MkdirAll(path, 0o755), os.Chmod(path, 0o755)) }
 
 func (d *Delivery) writeDir(pair *tls.Certificate) error {
 	key, err := pemfile.EncodeKey(pair.PrivateKey)
@@ -51,6 +60,10 @@ func (d *Delivery) writeDir(pair *tls.Certificate) error {
 	}
 	if err := d.prepareDir(); err != nil {
 		return err
+	}
+	if d.config.Marker != "" {
+		// Whatever the hooks did, they did with other files.
+		_ = disk.Writer{}.Remove(d.config.Marker)
 	}
 	writeBoth := func(version string) error {
 		writer := disk.Writer{Group: d.config.Group}
@@ -70,8 +83,7 @@ func (d *Delivery) switchVersion(fill func(version string) error) error {
 	// The previous version stays for a reader that has just followed the link.
 	defer d.removeVersionsBut(previous)
 	version := versionPrefix + rand.Text()[:10]
-	// The files' mode decides who reads them, whatever the umask.
-	if err := cmp.Or(os.Mkdir(d.in(version), 0o755), os.Chmod(d.in(version), 0o755)); err != nil {
+	if err := makeOpenDir(d.in(version)); err != nil {
 		return err
 	}
 	if err := fill(version); err != nil {

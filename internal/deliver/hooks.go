@@ -1,6 +1,7 @@
 package deliver
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
@@ -19,6 +20,8 @@ import (
 // A Hook tells a program of a new certificate.
 type Hook struct {
 	Name string
+	// Detail is never shown. A hook with another one has not run yet.
+	Detail string
 	// Run gets the facts as environment variables, and returns when ctx ends.
 	Run func(ctx context.Context, facts []string) error
 }
@@ -36,53 +39,62 @@ func (d *Delivery) keepHooked(ctx context.Context) {
 	}
 }
 
+// runHooks retries from the first hook that failed, because a later one may build on it.
 func (d *Delivery) runHooks(ctx context.Context, pair *tls.Certificate, superseded <-chan struct{}) error {
-	fingerprint := fmt.Sprintf("%x", sha256.Sum256(pair.Leaf.Raw))
-	if done, _ := os.ReadFile(d.config.Marker); len(d.config.Hooks) == 0 || string(done) == fingerprint {
+	hooks, facts := d.config.Hooks, d.facts(pair)
+	work := fmt.Appendf(nil, "%q", facts)
+	for _, hook := range hooks {
+		work = fmt.Appendf(work, " %q %q", hook.Name, hook.Detail)
+	}
+	mark := fmt.Appendf(nil, "%x", sha256.Sum256(work))
+	if done, _ := os.ReadFile(d.config.Marker); len(hooks) == 0 || bytes.Equal(done, mark) {
 		return nil
 	}
-	var failed error
-	for _, hook := range d.config.Hooks {
-		failed = errors.Join(failed, d.runHook(ctx, hook, d.facts(pair, fingerprint), superseded))
-	}
-	if failed == nil && d.config.Marker != "" {
-		// Without the marker, the hooks run once more at the next start.
-		_ = disk.Writer{Volatile: true}.WriteFile(d.config.Marker, []byte(fingerprint), 0o600)
-	}
-	return failed
-}
-
-func (d *Delivery) runHook(ctx context.Context, hook Hook, facts []string, superseded <-chan struct{}) error {
-	log := d.config.Logger.With("hook", hook.Name)
 	for try := 1; ; try++ {
-		tryCtx, cancel := context.WithTimeoutCause(ctx, d.config.Timeout, fmt.Errorf("it did not finish in %v", d.config.Timeout))
-		err := hook.Run(tryCtx, facts)
-		cancel()
-		switch {
-		case errors.Is(err, errNotRunning):
-			log.Info("no process to signal", "why", err)
-			return nil
-		case err == nil:
-			log.Info("ran the hook")
-			return nil
-		case ctx.Err() != nil:
-			return err
-		case try > d.config.Retries:
-			log.Error("giving the hook up until the next certificate or start", "error", err)
-			return fmt.Errorf("the hook %q: %w", hook.Name, err)
+		var failed error
+		for i, hook := range hooks {
+			if err := d.runHook(ctx, hook, facts); err != nil && failed == nil {
+				hooks, failed = hooks[i:], fmt.Errorf("the hook %q: %w", hook.Name, err)
+			}
 		}
-		log.Warn("the hook failed; will try again", "error", err)
+		if failed == nil && d.config.Marker != "" {
+			// Without the marker, the hooks run once more at the next start.
+			_ = disk.Writer{Volatile: true}.WriteFile(d.config.Marker, mark, 0o600)
+		}
+		if failed == nil || ctx.Err() != nil {
+			return failed
+		}
+		if try > d.config.Retries {
+			d.config.Logger.Error("giving the hooks up until the next certificate or start")
+			return failed
+		}
 		select {
 		case <-time.After(jitter.APIBackoff().Delay(try, rand.Float64())):
 		case <-superseded:
-			return err
+			return failed
 		case <-ctx.Done():
-			return err
+			return failed
 		}
 	}
 }
 
-func (d *Delivery) facts(pair *tls.Certificate, fingerprint string) []string {
+func (d *Delivery) runHook(ctx context.Context, hook Hook, facts []string) error {
+	tryCtx, cancel := context.WithTimeoutCause(ctx, d.config.Timeout, fmt.Errorf("it did not finish in %v", d.config.Timeout))
+	defer cancel()
+	err, log := hook.Run(tryCtx, facts), d.config.Logger.With("hook", hook.Name)
+	switch {
+	case errors.Is(err, errNotRunning):
+		log.Info("no process to signal", "why", err)
+		return nil
+	case err == nil:
+		log.Info("ran the hook")
+	case ctx.Err() == nil:
+		log.Warn("the hook failed", "error", err)
+	}
+	return err
+}
+
+func (d *Delivery) facts(pair *tls.Certificate) []string {
 	certFile, keyFile := d.config.CertFile, d.config.KeyFile
 	if d.config.Dir != "" {
 		certFile, keyFile = d.in(certName), d.in(keyName)
@@ -92,7 +104,7 @@ func (d *Delivery) facts(pair *tls.Certificate, fingerprint string) []string {
 	return []string{
 		"CERT_NAME=" + d.config.Name, "CERT_FILE=" + certFile, "CERT_KEY_FILE=" + keyFile,
 		"CERT_SUBJECT=" + text(pair.Leaf.Subject.String()), "CERT_NAMES=" + text(strings.Join(names.Of(pair.Leaf).Alternative(), ",")),
-		"CERT_SERIAL=" + pair.Leaf.SerialNumber.Text(16), "CERT_SHA256=" + fingerprint,
+		"CERT_SERIAL=" + pair.Leaf.SerialNumber.Text(16), fmt.Sprintf("CERT_SHA256=%x", sha256.Sum256(pair.Leaf.Raw)),
 		"CERT_NOT_AFTER=" + pair.Leaf.NotAfter.UTC().Format(time.RFC3339),
 	}
 }
