@@ -36,7 +36,7 @@ simulation:
 FUZZTIME := 20s
 fuzz:
 	grep -r '^func Fuzz' --include '*_test.go' . | sed -E 's|/[^/]*:func ([A-Za-z0-9]+).*| \1|' | while read -r package target; do \
-	  go test $$package -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) || exit; done
+	  go test $$package -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 1x || exit; done
 
 BENCH := .
 bench:

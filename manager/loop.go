@@ -30,6 +30,8 @@ type loop struct {
 
 func (l *loop) run(ctx context.Context) {
 	defer l.stopAttempt()
+	inspections, stop := l.inspections()
+	defer stop()
 	for ctx.Err() == nil {
 		l.think()
 		// A new certificate goes out before any further write to the store.
@@ -45,6 +47,8 @@ func (l *loop) run(ctx context.Context) {
 		case <-ctx.Done():
 		case <-l.manager.wake:
 		case <-l.clock.Alarm(l.nextAlarm()):
+		case <-inspections:
+			l.inspectStore()
 		case result := <-results:
 			if result.err != nil && ctx.Err() != nil {
 				l.endAttempt() // Being stopped is no failure.

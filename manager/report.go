@@ -1,6 +1,7 @@
 package manager
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -28,6 +29,13 @@ func newReport(log *slog.Logger, damage error) report {
 		log.Warn("passed over damaged files in the store", "error", damage)
 	}
 	return r
+}
+
+// lost takes nil for a file that is just gone.
+func (r *report) lost(damage error) {
+	r.damage = cmp.Or(damage, errors.New("the current file is gone"))
+	r.failures[DamagedStore]++
+	r.log.Warn("the store has lost the certificate; writing it again", "error", r.damage)
 }
 
 func (r *report) requesting(p *pending, rejection error) {

@@ -80,7 +80,7 @@ type Status struct {
 
 	// StoreErr is set while a write to the store fails and is being retried.
 	StoreErr error
-	// Damage is what the store had to pass over at the start.
+	// Damage is what the store last had to pass over, or lost.
 	Damage error
 
 	// Rotations counts new certificates, and Failures counts failures, since New.

@@ -7,8 +7,6 @@ import (
 	"path/filepath"
 	"sync"
 
-	"github.com/gofrs/flock"
-
 	"github.com/certrotor/certrotor/internal/disk"
 )
 
@@ -18,8 +16,9 @@ const keyMode = 0o600
 // durable, so a reader of [Config.CurrentPath] never finds it missing or torn.
 type Files struct {
 	config Config
-	lock   *flock.Flock
 	mu     sync.Mutex
+	lock   disk.Lock
+	closed bool
 	disk   disk.Writer
 	links  bool
 }
@@ -30,24 +29,31 @@ func Open(config Config) (*Files, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	if err := os.MkdirAll(config.Dir, 0o755); err != nil {
-		return nil, fmt.Errorf("%w; name a folder that this user can write", err)
-	}
-	lock := flock.New(filepath.Join(config.Dir, "."+config.Prefix+".lock"), flock.SetFlag(os.O_CREATE|os.O_RDWR))
-	locked, err := lock.TryLock()
-	if err != nil {
-		return nil, fmt.Errorf("%w; name a folder that this user can write", err)
-	}
-	if !locked {
+	f := &Files{config: config, lock: disk.NewLock(filepath.Join(config.Dir, "."+config.Prefix+".lock")), links: disk.HasSymlinks}
+	if err := f.claim(); errors.Is(err, disk.ErrLocked) {
 		return nil, fmt.Errorf("another process already keeps %q in %s; stop it, or use another folder", config.Prefix, config.Dir)
+	} else if err != nil {
+		return nil, fmt.Errorf("%w; name a folder that this user can write", err)
 	}
-	f := &Files{config: config, lock: lock, links: disk.HasSymlinks}
 	f.removeLeftovers()
 	return f, nil
 }
 
+// claim runs before each write too, because the folder may have been removed since Open.
+func (f *Files) claim() error {
+	if err := os.MkdirAll(f.config.Dir, 0o755); err != nil {
+		return err
+	}
+	return f.lock.Hold()
+}
+
 // Close releases the lock.
-func (f *Files) Close() error { return f.lock.Close() }
+func (f *Files) Close() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.closed = true
+	return f.lock.Release()
+}
 
 // SavePending replaces the pending request. Nil removes it.
 func (f *Files) SavePending(pending *Pending) error {
@@ -66,11 +72,10 @@ func (f *Files) SavePending(pending *Pending) error {
 func (f *Files) write(change func() error) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if !f.lock.Locked() {
+	if f.closed {
 		return errors.New("the store is closed")
 	}
-	// The folder may have been removed since Open.
-	if err := os.MkdirAll(f.config.Dir, 0o755); err != nil {
+	if err := f.claim(); err != nil {
 		return err
 	}
 	return change()

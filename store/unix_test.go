@@ -93,3 +93,16 @@ func TestReadersNeverFindTheCurrentFileMissingOrTorn(t *testing.T) {
 		reader.Wait()
 	})
 }
+
+func TestAWriterThatLostItsLockWritesNothing(t *testing.T) {
+	config := store.Config{Dir: t.TempDir(), Prefix: "a"}
+	first := testpki.Must(store.Open(config))
+	defer func() { _ = first.Close() }()
+	check(t, os.RemoveAll(config.Dir))
+	second := testpki.Must(store.Open(config))
+	if first.SavePending(newPending()) == nil {
+		t.Error("two writers at once")
+	}
+	check(t, second.Close())
+	check(t, first.SavePending(newPending()))
+}

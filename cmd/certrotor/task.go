@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"net"
 	"net/http"
@@ -42,7 +43,9 @@ func serveHTTP(log *slog.Logger, listener net.Listener, handler http.Handler) ta
 		if server.Shutdown(grace) != nil {
 			_ = server.Close()
 		}
-		_ = <-failed
+		if err := <-failed; !errors.Is(err, http.ErrServerClosed) {
+			return err
+		}
 		return nil
 	}
 }

@@ -27,3 +27,10 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: "{{ $labels.instance }} has no valid {{ $labels.name }} certificate. Run certrotor status there."
+  # The certificate in memory is valid, so no other rule sees these.
+  - alert: CertrotorNotDelivered
+    expr: certrotor_certificate_store_healthy == 0 or certrotor_delivery_healthy == 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.instance }} cannot store a certificate or hand it on. Run certrotor status there."

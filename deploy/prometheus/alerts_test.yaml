@@ -43,3 +43,14 @@ tests:
       exp_annotations: {summary: new has no valid client certificate. Run certrotor status there.}
   - {eval_time: 32m, alertname: CertrotorRequestPendingTooLong}
   - {eval_time: 32m, alertname: CertrotorNoCertificate}
+- name: a hook is given up for good, and a disk is full for ten minutes
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_delivery_healthy{instance="hook"}', values: 0x30}
+  - {series: 'certrotor_certificate_store_healthy{instance="disk", name="client"}', values: 0x10 1x20}
+  alert_rule_test:
+  - eval_time: 16m
+    alertname: CertrotorNotDelivered
+    exp_alerts:
+    - exp_labels: {instance: hook, severity: warning}
+      exp_annotations: {summary: hook cannot store a certificate or hand it on. Run certrotor status there.}

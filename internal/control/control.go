@@ -28,7 +28,7 @@ func path(files store.Config, suffix string) string {
 	return filepath.Join(files.Dir, "."+files.Prefix+suffix)
 }
 
-// DeliveredPath is the file that names the last certificate whose hooks succeeded.
+// DeliveredPath is the file that marks the last certificate whose hooks succeeded.
 func DeliveredPath(files store.Config) string { return path(files, "-delivered") }
 
 // A Report is what an agent last said about a certificate. It stays when the agent stops.

@@ -41,7 +41,7 @@ func (d *Delivery) prepareDir() error {
 		}
 	}
 	if err := d.lock.Hold(); err != nil {
-		return fmt.Errorf("%s: %w; give each certificate a folder of its own that this user can write", d.config.Dir, err)
+		return fmt.Errorf("%w; give each certificate a folder of its own that this user can write", err)
 	}
 	return nil
 }

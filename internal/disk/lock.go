@@ -9,7 +9,7 @@ import (
 )
 
 // ErrLocked means that another holder has the lock.
-var ErrLocked = errors.New("locked by another process")
+var ErrLocked = errors.New("another process holds it")
 
 // A Lock is an exclusive lock on a file. It is not safe for concurrent use.
 type Lock struct{ file *flock.Flock }
@@ -25,7 +25,7 @@ func (l Lock) Hold() error {
 	}
 	locked, err := l.file.TryLock()
 	if err == nil && !locked {
-		return ErrLocked
+		return &fs.PathError{Op: "lock", Path: l.file.Path(), Err: ErrLocked}
 	}
 	return err
 }
