@@ -4,7 +4,7 @@ NFPM := bin/nfpm-v2.48.0/nfpm
 # The race detector needs cgo, and so a C compiler.
 RACE := $(shell [ "$$(go env CGO_ENABLED)" = 1 ] && command -v "$$(go env CC)" >/dev/null && echo -race)
 
-.PHONY: build demo test lint e2e wine cross simulation fuzz bench dist
+.PHONY: build demo test lint e2e wine cross simulation soak fuzz bench dist
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/certrotor
@@ -21,7 +21,7 @@ lint: $(GOLANGCI_LINT)
 
 # Takes the control plane from $K8S_BIN, else installs $K8S_VERSION with micromamba.
 e2e:
-	go test -tags e2e -count 1 -timeout 40m ./e2e
+	go test -tags e2e -count 1 -p 1 -timeout 40m ./e2e ./fake
 
 wine:
 	GOOS=windows go test -exec "$(CURDIR)/.ci/wine-exec" ./store ./reload ./trust ./internal/disk
@@ -32,6 +32,9 @@ cross:
 
 simulation:
 	go test ./manager -run '^TestSimulation$$' -count 1 -timeout 2h -rapid.checks 10000
+
+soak:
+	SOAK_ROTATIONS=10000 go test ./manager -run '^TestSoak$$' -count 1 -v
 
 FUZZTIME := 20s
 fuzz:

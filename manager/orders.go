@@ -90,7 +90,7 @@ func (m *Manager) SetRejected(cert *tls.Certificate, cause error) {
 // Retry ends a back-off after API errors, as when credentials were replaced.
 // Unlike [Manager.Renew], it never makes a certificate due.
 func (m *Manager) Retry() {
-	if m.Status().State == BackingOff {
+	if m.Status().State != Requesting {
 		m.order(func(o *orders) { o.reconnect++ })
 	}
 }

@@ -16,11 +16,13 @@ import (
 // checkIssuer replaces a serving certificate from a CA that the cluster has left
 // behind, which shows first in a new client certificate.
 func (n *Node) checkIssuer(client *tls.Certificate) {
-	if client == nil || n.serving == nil {
+	if client == nil {
 		return
 	}
 	previous := n.checkedClient
-	n.checkedClient = client.Leaf
+	if n.checkedClient = client.Leaf; n.serving == nil {
+		return
+	}
 	if serving := n.serving.Current(); serving != nil && n.leftBehind(serving.Leaf, previous, client.Leaf) {
 		n.serving.SetRejected(serving, errors.New("the cluster signs with a new CA"))
 	}

@@ -121,6 +121,15 @@ func (l *link) moveTo(home *kubeconfig) {
 	l.home.Store(home)
 }
 
+// CloseIdleConnections is what [http.Client.CloseIdleConnections] calls.
+func (l *link) CloseIdleConnections() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.pool != nil {
+		l.pool.transport.CloseIdleConnections()
+	}
+}
+
 // close breaks every connection. A later request opens a new one.
 func (l *link) close() { l.dialer.CloseAll() }
 

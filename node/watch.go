@@ -24,13 +24,12 @@ func (n *Node) notRead() error {
 func (n *Node) keepWatching(ctx context.Context) {
 	for ctx.Err() == nil {
 		pair, home := n.ownCertificate(), n.link.home.Load()
-		n.checkIssuer(pair)
+		n.pauseServing(n.notRead())
+		n.takeUp(pair)
 		watchCtx, cancel := context.WithCancel(ctx)
 		var watching sync.WaitGroup
 		if pair != nil || n.client == nil {
 			watching.Go(func() { n.watch(watchCtx) })
-		} else {
-			n.pauseServing(n.notRead())
 		}
 		n.awaitRestart(ctx, pair, home)
 		cancel()
@@ -42,19 +41,16 @@ func (n *Node) keepWatching(ctx context.Context) {
 func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, home *kubeconfig) {
 	for ctx.Err() == nil {
 		pairChanged, homeChanged := changed(n.client), n.link.home.Changed()
-		newPair, newHome := n.ownCertificate(), n.link.home.Load()
-		moved := !newHome.sameServer(home) || n.client == nil && !newHome.sameUser(home)
-		if newPair != pair && newPair != nil {
-			n.setBootstrapLink(nil)
-			n.checkIssuer(newPair)
+		if newHome := n.link.home.Load(); !newHome.sameServer(home) || n.client == nil && !newHome.sameUser(home) {
+			return
 		}
-		if moved || newPair != pair {
-			n.retry()
+		if newPair := n.ownCertificate(); newPair != pair {
 			// A watch that works outlives the certificate that it began with.
-			if moved || newPair == nil || n.Status().WatchErr != nil {
+			if newPair == nil || n.Status().WatchErr != nil {
 				return
 			}
 			pair = newPair
+			n.takeUp(pair)
 		}
 		select {
 		case <-ctx.Done():
@@ -62,6 +58,15 @@ func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, home *ku
 		case <-homeChanged:
 		}
 	}
+}
+
+// takeUp follows a change of the server, or of the client certificate, which may be nil.
+func (n *Node) takeUp(pair *tls.Certificate) {
+	if pair != nil && pair.Leaf != n.checkedClient {
+		n.setBootstrapLink(nil)
+	}
+	n.checkIssuer(pair)
+	n.retry()
 }
 
 func (n *Node) retry() {
