@@ -122,7 +122,7 @@ func (d *daemon) run(ctx context.Context, f daemonFlags) error {
 	if f.once {
 		return d.runOnce(ctx, f.timeout)
 	}
-	return runTasks(ctx, append(d.tasks, d.notifySystemd)...)
+	return runTasks(ctx, append(d.tasks, d.notifySystemd, d.keepMemoryLow)...)
 }
 
 func (d *daemon) addServer(f daemonFlags) (err error) {
