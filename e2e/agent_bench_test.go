@@ -60,7 +60,7 @@ func BenchmarkAgent(b *testing.B) {
 		compare(b, "ms", [2]float64{median(times[0]), median(times[1])})
 	})
 	b.Run("change", func(b *testing.B) {
-		const rounds = 21
+		const rounds = 9 // After ten changes in a row, certrotor would hold the next one back.
 		var machines [2]*machine
 		var times [2][]float64
 		var floors []float64
