@@ -105,12 +105,16 @@ func (p party) identities(t *testing.T) {
 	config.CertData, config.KeyData = pemfile.EncodeCertificates(pair.Certificate...), testpki.Must(pemfile.EncodeKey(pair.PrivateKey))
 	nodes := testpki.Must(kube.Nodes().On(connect(config), ""))
 	p.setAddresses("node-2")
-	for name, want := range map[string]metav1.StatusReason{"node-1": metav1.StatusReasonNotFound, "node-2": metav1.StatusReasonForbidden} {
+	others := metav1.StatusReasonForbidden
+	if p.nodesReadEachOther {
+		others = ""
+	}
+	for name, want := range map[string]metav1.StatusReason{"node-1": metav1.StatusReasonNotFound, "node-2": others} {
 		_, err := nodes.Get(t.Context(), name, metav1.GetOptions{})
 		wantReason(t, "get "+name, err, want)
 	}
 	_, err := nodes.List(t.Context(), metav1.ListOptions{})
-	wantReason(t, "list all Nodes", err, metav1.StatusReasonForbidden)
+	wantReason(t, "list all Nodes", err, others)
 
 	own := listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: nodes, FieldSelector: listwatch.ByName("node-1")}
 	for node, err := range own.One(aMinute(t)) {

@@ -41,6 +41,8 @@ type party struct {
 	roots        *x509.CertPool
 	setAddresses func(node string, addresses ...string)
 	bootstrap    *rest.Config
+	// nodesReadEachOther holds before Kubernetes 1.32.
+	nodesReadEachOther bool
 }
 
 // runContract has what both the fake and a real control plane must do. The e2e tag adds the real one.
@@ -64,7 +66,7 @@ func TestContractWithTheFake(t *testing.T) {
 	defer server.Close()
 	bootstrap := testpki.Must(clientcmd.RESTConfigFromKubeConfig(server.BootstrapKubeconfig()))
 	bootstrap.Dial = server.Dial
-	runContract(t, party{cluster.CSRs(), cluster.Roots(), cluster.SetAddresses, bootstrap})
+	runContract(t, party{requestAPI: cluster.CSRs(), roots: cluster.Roots(), setAddresses: cluster.SetAddresses, bootstrap: bootstrap})
 }
 
 func nodeSubject() pkix.Name {
