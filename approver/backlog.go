@@ -1,11 +1,11 @@
 package approver
 
 import (
-	"math/rand/v2"
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
 
+	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/jitter"
 )
 
@@ -100,7 +100,7 @@ func (b *backlog) wake(nodes ...string) {
 func (b *backlog) backOff(r *request, atLeast time.Duration) {
 	r.phase = delayed
 	r.failures++
-	b.due[r] = time.Now().Add(max(atLeast, jitter.APIBackoff().Delay(r.failures, rand.Float64())))
+	b.due[r] = time.Now().Add(max(atLeast, jitter.APIBackoff().Delay(r.failures, chance.Fraction())))
 	if b.alarm == nil {
 		b.alarm = time.After(retryTick)
 	}

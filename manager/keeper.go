@@ -3,9 +3,9 @@ package manager
 import (
 	"cmp"
 	"fmt"
-	"math/rand/v2"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/store"
 )
@@ -64,6 +64,6 @@ func (k *keeper) settle(err error, now time.Time) error {
 		return nil
 	}
 	k.failures++
-	k.err, k.retryAt = fmt.Errorf("the store: %w", err), now.Add(jitter.APIBackoff().Delay(k.failures, rand.Float64()))
+	k.err, k.retryAt = fmt.Errorf("the store: %w", err), now.Add(jitter.APIBackoff().Delay(k.failures, chance.Fraction()))
 	return k.err
 }

@@ -1,10 +1,10 @@
 package manager
 
 import (
-	"math/rand/v2"
 	"slices"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/jitter"
 )
@@ -52,7 +52,7 @@ func (p *pace) changed(now time.Time) { p.changesPaid = later(p.changesPaid, now
 func (p *pace) apiFailed(asked names.Set, now time.Time, retryAfter time.Duration) {
 	p.apiErrors++
 	p.failedNames, p.afterAnswer = asked, time.Time{}
-	p.afterError = now.Add(jitter.APIBackoff().Delay(p.apiErrors, rand.Float64()))
+	p.afterError = now.Add(jitter.APIBackoff().Delay(p.apiErrors, chance.Fraction()))
 	p.retryAfter = now.Add(retryAfter)
 }
 
@@ -86,7 +86,7 @@ func refusalDelay(failures int, now time.Time, held *holding) time.Duration {
 	if held != nil {
 		backoff = backoff.NearExpiry(held.Pair.Leaf.NotAfter.Sub(now))
 	}
-	return backoff.Delay(failures, rand.Float64())
+	return backoff.Delay(failures, chance.Fraction())
 }
 
 func earlier(a, b time.Time) time.Time { return slices.MinFunc([]time.Time{a, b}, time.Time.Compare) }

@@ -14,6 +14,7 @@ import (
 	"github.com/certrotor/certrotor/internal/csrobject"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/store"
 )
 
 // A ledger judges each request and each new certificate as it happens.
@@ -70,6 +71,19 @@ func (l *ledger) called() {
 	l.require(l.callBudget.spend(25, 3*time.Second), "a flood of API calls")
 }
 
+func (l *ledger) holdsLatestAnswer() bool {
+	return l.inHand != nil && l.latest.request != nil && pemfile.SameKey(l.inHand.PublicKey, l.latest.request.PublicKey)
+}
+
+// preparing sees each pending key on its way to the store. Once an answered request
+// has a successor, a restart may send that, even if the answer was never stored.
+func (w *world) preparing(pending *store.Pending) {
+	w.keyAtRisk = w.faults.noPending
+	if pending != nil && pending.Name != w.latest.name && w.holdsLatestAnswer() {
+		w.excuse()
+	}
+}
+
 func (w *world) requested(object *certv1.CertificateSigningRequest) {
 	if w.seen[object.Name] {
 		return
@@ -82,8 +96,7 @@ func (w *world) requested(object *certv1.CertificateSigningRequest) {
 	if before := w.latest; before.request != nil {
 		w.require(!pemfile.SameKey(before.request.PublicKey, request.PublicKey), "a key was used twice")
 		if slices.Equal(before.request.DNSNames, request.DNSNames) {
-			answered := w.inHand != nil && pemfile.SameKey(w.inHand.PublicKey, before.request.PublicKey)
-			w.require(answered || before.excused || w.isSpent(before.name), "a second request for one certificate")
+			w.require(w.holdsLatestAnswer() || before.excused || w.isSpent(before.name), "a second request for one certificate")
 		} else {
 			// A new process cannot know its first request for a change.
 			w.require(w.changeBudget.spend(10+1, time.Minute), "flapping names are not held back")

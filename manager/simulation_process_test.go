@@ -115,7 +115,7 @@ func (p *process) Save(entry store.Entry) error {
 }
 
 func (p *process) SavePending(pending *store.Pending) error {
-	return p.write(&p.w.faults.noPending, func() { p.w.keyAtRisk = p.w.faults.noPending }, func() error { return p.store.SavePending(pending) })
+	return p.write(&p.w.faults.noPending, func() { p.w.preparing(pending) }, func() error { return p.store.SavePending(pending) })
 }
 
 func (p *process) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions) (*certv1.CertificateSigningRequest, error) {

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"testing"
+	"testing/cryptotest"
 
 	"pgregory.net/rapid"
 )
@@ -12,14 +13,15 @@ import (
 // TestSimulation plays random histories of faults, and holds the Manager to the
 // invariants in [ledger] and [world.check], and to recovery once the faults stop.
 //
-// The seed fixes the faults. Keys and the jitter of back-offs stay random.
+// The seed fixes the faults, the keys and the jitter, but not the order of goroutines.
 // For more histories or other ones, pass -rapid.checks or -rapid.seed.
 func TestSimulation(t *testing.T) {
 	setDefaults(t, map[string]string{"rapid.seed": "1", "rapid.checks": "200", "rapid.nofailfile": "true"})
 	all := events()
 	kinds := rapid.SampledFrom(slices.Sorted(maps.Keys(all)))
-	rapid.Check(t, func(t *rapid.T) {
-		rapid.SyncTest(t, func(t *rapid.T) {
+	rapid.Check(t, func(history *rapid.T) {
+		cryptotest.SetGlobalRandom(t, rapid.Uint64().Draw(history, "seed of keys and jitter"))
+		rapid.SyncTest(history, func(t *rapid.T) {
 			w := newWorld(t)
 			defer w.close()
 			for range rapid.IntRange(1, 4).Draw(t, "tens of events") * 10 {

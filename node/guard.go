@@ -5,13 +5,13 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/jitter"
 )
 
@@ -29,7 +29,7 @@ func (n *Node) guard(ctx context.Context) {
 		var rejected *tls.Certificate
 		n.link.reread()
 		for round := 1; ; round++ {
-			trouble := n.lastingTrouble(ctx, backoff.Delay(round, rand.Float64()))
+			trouble := n.lastingTrouble(ctx, backoff.Delay(round, chance.Fraction()))
 			if trouble == nil {
 				break
 			}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io/fs"
-	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"time"
@@ -15,6 +14,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
+	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/wallclock"
@@ -32,7 +32,7 @@ func (n *Node) keepKubeconfig(ctx context.Context) {
 			failures = 0
 		} else {
 			failures++
-			retry = time.After(jitter.APIBackoff().Delay(failures, rand.Float64()))
+			retry = time.After(jitter.APIBackoff().Delay(failures, chance.Fraction()))
 		}
 		if n.setErr(kubeconfigErr, err) && err != nil {
 			n.config.Logger.Error("cannot write the kubeconfig; going on, and retrying the write", "error", err)

@@ -6,13 +6,13 @@ import (
 	"fmt"
 	"io/fs"
 	"iter"
-	"math/rand/v2"
 	"net"
 	"time"
 
 	"github.com/pkg/sftp"
 	"golang.org/x/crypto/ssh"
 
+	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
 
@@ -39,7 +39,7 @@ func newSFTPTarget(place string, files sshFiles) (target, error) {
 
 func (sftpTarget) changes(ctx context.Context) iter.Seq[error] {
 	return func(yield func(error) bool) {
-		for wallclock.Sleep(ctx, sftpCheck+rand.N(sftpCheck/5)) && yield(nil) {
+		for wallclock.Sleep(ctx, sftpCheck+chance.UpTo(sftpCheck/5)) && yield(nil) {
 		}
 	}
 }

@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"iter"
-	"math/rand/v2"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/internal/listwatch"
 	"github.com/certrotor/certrotor/jitter"
 )
@@ -75,4 +75,6 @@ func (p *pace) succeeded(b *bundle, result outcome, now time.Time) pause {
 	return pause{until: result.due}
 }
 
-func backoff(failures int) time.Duration { return jitter.APIBackoff().Delay(failures, rand.Float64()) }
+func backoff(failures int) time.Duration {
+	return jitter.APIBackoff().Delay(failures, chance.Fraction())
+}

@@ -9,10 +9,10 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"math/rand/v2"
 	"sync"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
@@ -96,7 +96,7 @@ func (d *Delivery) keepWritten(ctx context.Context) {
 					d.config.Logger.Error("cannot deliver the certificate; retrying", "error", err)
 				}
 				d.writeErr.Store(&err)
-				wait = jitter.APIBackoff().Delay(failures, rand.Float64())
+				wait = jitter.APIBackoff().Delay(failures, chance.Fraction())
 			} else {
 				failures = 0
 				d.writeErr.Store(nil)

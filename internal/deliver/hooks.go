@@ -7,11 +7,11 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"os"
 	"strings"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/jitter"
@@ -69,7 +69,7 @@ func (d *Delivery) runHooks(ctx context.Context, pair *tls.Certificate, supersed
 			return failed
 		}
 		select {
-		case <-time.After(jitter.APIBackoff().Delay(try, rand.Float64())):
+		case <-time.After(jitter.APIBackoff().Delay(try, chance.Fraction())):
 		case <-superseded:
 			return failed
 		case <-ctx.Done():

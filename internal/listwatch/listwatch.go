@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"math/rand/v2"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -17,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/jitter"
 )
@@ -110,7 +110,7 @@ func (s Stream[T, L]) Events(ctx context.Context) iter.Seq2[Event[T], error] {
 			if err != nil || !routine {
 				c.After = ""
 			}
-			if !routine && !wallclock.Sleep(ctx, max(jitter.APIBackoff().Delay(failures, rand.Float64()), RetryAfter(err))) {
+			if !routine && !wallclock.Sleep(ctx, max(jitter.APIBackoff().Delay(failures, chance.Fraction()), RetryAfter(err))) {
 				return
 			}
 		}
@@ -174,7 +174,7 @@ func (c *cursor[T, L]) watch(ctx context.Context) error {
 	silence := time.AfterFunc(RequestTimeout, func() { cancel(errors.New("the connection to the API server went silent")) })
 	defer silence.Stop()
 
-	timeout := watchTimeout + rand.N(watchTimeout)
+	timeout := watchTimeout + chance.UpTo(watchTimeout)
 	watcher, err := c.API.Watch(ctx, metav1.ListOptions{
 		FieldSelector: c.FieldSelector, ResourceVersion: c.After,
 		AllowWatchBookmarks: true, TimeoutSeconds: new(int64(timeout.Seconds())),
