@@ -34,3 +34,16 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "{{ $labels.instance }} cannot store a certificate or hand it on. Run certrotor status there."
+  # The last good content stays in use, so nothing fails until it expires.
+  - alert: CertrotorReloadFailing
+    expr: certrotor_reload_healthy == 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.instance }} cannot use its {{ $labels.name }} files. Its log has the cause."
+  - alert: CertrotorTrustFailing
+    expr: certrotor_trust_source_healthy == 0 or certrotor_trust_target_healthy == 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.instance }} cannot sync {{ or $labels.source $labels.target }}. Its log has the cause."

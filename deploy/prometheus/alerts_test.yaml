@@ -54,3 +54,26 @@ tests:
     exp_alerts:
     - exp_labels: {instance: hook, severity: warning}
       exp_annotations: {summary: hook cannot store a certificate or hand it on. Run certrotor status there.}
+- name: some files, sources and targets fail for good, and others for ten minutes
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_reload_healthy{instance="web", name="serving"}', values: 0x30}
+  - {series: 'certrotor_reload_healthy{instance="web", name="client-ca"}', values: 0x10 1x20}
+  - {series: 'certrotor_trust_source_healthy{instance="node-1", source="file:/gone.crt"}', values: 0x30}
+  - {series: 'certrotor_trust_target_healthy{instance="node-1", target="mutatingwebhook:absent"}', values: 0x30}
+  - {series: 'certrotor_trust_target_healthy{instance="node-1", target="mutatingwebhook:late"}', values: 0x10 1x20}
+  alert_rule_test:
+  - {eval_time: 9m, alertname: CertrotorReloadFailing}
+  - {eval_time: 9m, alertname: CertrotorTrustFailing}
+  - eval_time: 16m
+    alertname: CertrotorReloadFailing
+    exp_alerts:
+    - exp_labels: {instance: web, name: serving, severity: warning}
+      exp_annotations: {summary: web cannot use its serving files. Its log has the cause.}
+  - eval_time: 16m
+    alertname: CertrotorTrustFailing
+    exp_alerts:
+    - exp_labels: {instance: node-1, source: "file:/gone.crt", severity: warning}
+      exp_annotations: {summary: "node-1 cannot sync file:/gone.crt. Its log has the cause."}
+    - exp_labels: {instance: node-1, target: "mutatingwebhook:absent", severity: warning}
+      exp_annotations: {summary: "node-1 cannot sync mutatingwebhook:absent. Its log has the cause."}
