@@ -4,10 +4,12 @@ package e2e
 
 import (
 	"bytes"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"testing"
 
+	"github.com/certrotor/certrotor/internal/controlplane"
 	"github.com/certrotor/certrotor/internal/testfiles"
 )
 
@@ -27,4 +29,14 @@ func TestSystemdUnit(t *testing.T) {
 	if out, err := exec.Command("systemd-analyze", "security", "--offline=true", "--threshold=20", unit).CombinedOutput(); err != nil {
 		t.Errorf("the unit's exposure is above 2.0: %v\n%s", err, out)
 	}
+}
+
+// Kustomize refuses two bases that hold the same object, and deleting one of them would harm the other.
+func TestBasesCombine(t *testing.T) {
+	dir := t.TempDir()
+	if err := os.CopyFS(dir, os.DirFS("../deploy")); err != nil {
+		t.Fatal(err)
+	}
+	testfiles.Write(filepath.Join(dir, "kustomization.yaml"), []byte("resources: [approver, bootstrap, ca-reader, trust]\n"))
+	controlplane.Start(t, controlplane.Options{}).Kubectl("apply", "--warnings-as-errors", "--kustomize", dir)
 }

@@ -50,11 +50,11 @@ func TestTrustDeploymentKeepsWebhooksRight(t *testing.T) {
 	replicas := []*controlplane.Process{c.startPod("--metrics-addr", addr), c.startPod()}
 	controlplane.Await(t, "the reason for not being ready", func() bool { return strings.Contains(page("/readyz"), "ConfigMap does not exist") })
 
-	c.putCAs("ConfigMap", "certrotor-system", a.Cert)
+	c.putCAs("ConfigMap", "certrotor-trust", a.Cert)
 	c.awaitCAs(validatingPath, 2, a)
 	c.put(idleWebhooks("Mutating"))
 	c.awaitCAs(mutatingPath, 2, a)
-	c.putCAs("ConfigMap", "certrotor-system", b.Cert)
+	c.putCAs("ConfigMap", "certrotor-trust", b.Cert)
 	left := time.Now()
 	c.awaitCAs(validatingPath, 2, a, b)
 	if _, after := c.inspect(validatingPath); after != before {
@@ -68,7 +68,7 @@ func TestTrustDeploymentKeepsWebhooksRight(t *testing.T) {
 	c.StopAPIServer()()
 	controlplane.Await(t, "healthy metrics", func() bool {
 		text := page("/metrics")
-		return strings.Contains(text, `source_healthy{source="configmap:certrotor-system/ca-bundle/ca.crt"} 1`) &&
+		return strings.Contains(text, `source_healthy{source="configmap:certrotor-trust/ca-bundle/ca.crt"} 1`) &&
 			strings.Contains(text, `target_healthy{target="validatingwebhook:example"} 1`) && strings.HasPrefix(page("/readyz"), "200")
 	})
 	for _, replica := range replicas {
@@ -131,12 +131,12 @@ func TestTrustSecretAndClusterTrustBundleToCRDAndAPIService(t *testing.T) {
 	}
 	putBundle("ours", "1", b)
 	putBundle("theirs", "1", testpki.NewCA("theirs"))
-	c.putCAs("Secret", "certrotor-system", a.Key, a.Cert)
+	c.putCAs("Secret", "certrotor-trust", a.Key, a.Cert)
 	c.put(widgets)
 	c.put(metricsAPI)
 	args := []string{
 		"trust", "--kubeconfig", c.kubeconfig, "--overlap", "3s",
-		"--from", "secret:certrotor-system/ca-bundle/ca.crt", "--from", "clustertrustbundle:example.com/ours",
+		"--from", "secret:certrotor-trust/ca-bundle/ca.crt", "--from", "clustertrustbundle:example.com/ours",
 		"--to", "crd:widgets.example.com", "--to", "apiservice:v1.metrics.example.com",
 	}
 	refused := func(want string, flags ...string) {
@@ -151,7 +151,7 @@ func TestTrustSecretAndClusterTrustBundleToCRDAndAPIService(t *testing.T) {
 	refused("no conversion webhook")
 	refused("APIService is local")
 	refused(`cannot get resource "apiservices"`, "--to", "apiservice:v1.apps")
-	refused(`cannot list resource "secrets"`, "--from", "secret:certrotor-system/other/ca.crt")
+	refused(`cannot list resource "secrets"`, "--from", "secret:certrotor-trust/other/ca.crt")
 	patch("crd/widgets.example.com", `{"conversion":{"strategy":"Webhook","webhook":{"conversionReviewVersions":["v1"],"clientConfig":{"url":"https://127.0.0.1:1/"}}}}`)
 	patch("apiservice/v1.metrics.example.com", `{"service":{"namespace":"default","name":"absent"},"insecureSkipTLSVerify":true}`)
 	refused("insecureSkipTLSVerify")
@@ -182,6 +182,6 @@ func TestTrustSecretAndClusterTrustBundleToCRDAndAPIService(t *testing.T) {
 	awaitBoth(a, b, next)
 	c.Kubectl("delete", "clustertrustbundle", "example.com:ours:1")
 	awaitBoth(a, next)
-	c.putCAs("Secret", "certrotor-system", next.Cert)
+	c.putCAs("Secret", "certrotor-trust", next.Cert)
 	awaitBoth(next)
 }

@@ -2,7 +2,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: certrotor-trust
-  namespace: certrotor-system
+  namespace: certrotor-trust
   labels: {app.kubernetes.io/name: certrotor, app.kubernetes.io/component: trust}
 spec:
   replicas: 2

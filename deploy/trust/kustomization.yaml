@@ -5,11 +5,11 @@ resources: [namespace.yaml, rbac.yaml, deployment.yaml]
 # Each entry is a flag of "certrotor trust". A change rolls the Deployment.
 configMapGenerator:
 - name: certrotor-trust
-  namespace: certrotor-system
+  namespace: certrotor-trust
   literals:
   # Name your sources and targets here, one to a line, and again in rbac.yaml.
   - |-
-    CERTROTOR_FROM=configmap:certrotor-system/ca-bundle/ca.crt
+    CERTROTOR_FROM=configmap:certrotor-trust/ca-bundle/ca.crt
   - |-
     CERTROTOR_TO=validatingwebhook:example
     mutatingwebhook:example

@@ -1,6 +1,6 @@
 apiVersion: v1
 kind: Namespace
 metadata:
-  name: certrotor-system
+  name: certrotor-trust
   labels:
     pod-security.kubernetes.io/enforce: restricted

@@ -2,7 +2,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: certrotor-trust
-  namespace: certrotor-system
+  namespace: certrotor-trust
 ---
 # Put your targets' names in place of the examples, and delete the rules that
 # you do not use. Keep resourceNames: "patch" can change any field of an object,
@@ -35,7 +35,7 @@ metadata:
   name: certrotor:trust
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "certrotor:trust"}
 subjects:
-- {kind: ServiceAccount, name: certrotor-trust, namespace: certrotor-system}
+- {kind: ServiceAccount, name: certrotor-trust, namespace: certrotor-trust}
 ---
 # Each namespace with a source needs this Role and its binding. Whoever may read
 # a Secret may read all of its keys, so prefer a ConfigMap.
@@ -43,7 +43,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: certrotor:trust
-  namespace: certrotor-system
+  namespace: certrotor-trust
 rules:
 - apiGroups: [""]
   resources: [configmaps, secrets]
@@ -54,7 +54,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: certrotor:trust
-  namespace: certrotor-system
+  namespace: certrotor-trust
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "certrotor:trust"}
 subjects:
-- {kind: ServiceAccount, name: certrotor-trust, namespace: certrotor-system}
+- {kind: ServiceAccount, name: certrotor-trust, namespace: certrotor-trust}
