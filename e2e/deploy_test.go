@@ -34,9 +34,7 @@ func TestSystemdUnit(t *testing.T) {
 // Kustomize refuses two bases that hold the same object, and deleting one of them would harm the other.
 func TestBasesCombine(t *testing.T) {
 	dir := t.TempDir()
-	if err := os.CopyFS(dir, os.DirFS("../deploy")); err != nil {
-		t.Fatal(err)
-	}
+	check(t, os.CopyFS(dir, os.DirFS("../deploy")))
 	testfiles.Write(filepath.Join(dir, "kustomization.yaml"), []byte("resources: [approver, bootstrap, ca-reader, trust]\n"))
 	controlplane.Start(t, controlplane.Options{}).Kubectl("apply", "--warnings-as-errors", "--kustomize", dir)
 }

@@ -50,11 +50,11 @@ func TestTrustDeploymentKeepsWebhooksRight(t *testing.T) {
 	replicas := []*controlplane.Process{c.startPod("--metrics-addr", addr), c.startPod()}
 	controlplane.Await(t, "the reason for not being ready", func() bool { return strings.Contains(page("/readyz"), "ConfigMap does not exist") })
 
-	c.putCAs("ConfigMap", "certrotor-trust", a.Cert)
+	c.putCAs("ConfigMap", trustNamespace, a.Cert)
 	c.awaitCAs(validatingPath, 2, a)
 	c.put(idleWebhooks("Mutating"))
 	c.awaitCAs(mutatingPath, 2, a)
-	c.putCAs("ConfigMap", "certrotor-trust", b.Cert)
+	c.putCAs("ConfigMap", trustNamespace, b.Cert)
 	left := time.Now()
 	c.awaitCAs(validatingPath, 2, a, b)
 	if _, after := c.inspect(validatingPath); after != before {
@@ -131,7 +131,7 @@ func TestTrustSecretAndClusterTrustBundleToCRDAndAPIService(t *testing.T) {
 	}
 	putBundle("ours", "1", b)
 	putBundle("theirs", "1", testpki.NewCA("theirs"))
-	c.putCAs("Secret", "certrotor-trust", a.Key, a.Cert)
+	c.putCAs("Secret", trustNamespace, a.Key, a.Cert)
 	c.put(widgets)
 	c.put(metricsAPI)
 	args := []string{
@@ -182,6 +182,6 @@ func TestTrustSecretAndClusterTrustBundleToCRDAndAPIService(t *testing.T) {
 	awaitBoth(a, b, next)
 	c.Kubectl("delete", "clustertrustbundle", "example.com:ours:1")
 	awaitBoth(a, next)
-	c.putCAs("Secret", "certrotor-trust", next.Cert)
+	c.putCAs("Secret", trustNamespace, next.Cert)
 	awaitBoth(next)
 }

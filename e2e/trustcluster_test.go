@@ -21,6 +21,8 @@ import (
 	"github.com/certrotor/certrotor/internal/testpki"
 )
 
+const trustNamespace = "certrotor-trust"
+
 // A trustCluster has deploy/trust applied, and credentials with exactly its permissions.
 type trustCluster struct {
 	*controlplane.Cluster
@@ -31,7 +33,7 @@ type trustCluster struct {
 func newTrustCluster(t *testing.T, apiServerFlags ...string) trustCluster {
 	c := controlplane.Start(t, controlplane.Options{APIServerFlags: apiServerFlags})
 	c.Kubectl("apply", "--warnings-as-errors", "--kustomize", "../deploy/trust")
-	return trustCluster{c, t, c.ServiceAccountKubeconfig("certrotor-trust", "certrotor-trust")}
+	return trustCluster{c, t, c.ServiceAccountKubeconfig(trustNamespace, "certrotor-trust")}
 }
 
 // put creates or replaces objects, and so drops any field that the manifest lacks.
@@ -101,9 +103,9 @@ func (c trustCluster) patches() int {
 
 // startPod runs the Deployment's container as a process.
 func (c trustCluster) startPod(flags ...string) *controlplane.Process {
-	deployment := testpki.Must(c.Admin.AppsV1().Deployments("certrotor-trust").Get(c.t.Context(), "certrotor-trust", metav1.GetOptions{}))
+	deployment := testpki.Must(c.Admin.AppsV1().Deployments(trustNamespace).Get(c.t.Context(), "certrotor-trust", metav1.GetOptions{}))
 	container := deployment.Spec.Template.Spec.Containers[0]
-	settings := testpki.Must(c.Admin.CoreV1().ConfigMaps("certrotor-trust").Get(c.t.Context(), container.EnvFrom[0].ConfigMapRef.Name, metav1.GetOptions{}))
+	settings := testpki.Must(c.Admin.CoreV1().ConfigMaps(trustNamespace).Get(c.t.Context(), container.EnvFrom[0].ConfigMapRef.Name, metav1.GetOptions{}))
 	cmd := exec.Command(binary, slices.Concat(container.Args, []string{"--kubeconfig", c.kubeconfig, "--metrics-addr", controlplane.FreeAddr()}, flags)...)
 	for name, value := range settings.Data {
 		cmd.Env = append(cmd.Env, name+"="+value)
