@@ -13,7 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
-	"github.com/certrotor/certrotor/internal/listwatch"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 )
 
 // A mirror is the loop's copy of one kind of object.

@@ -18,7 +18,7 @@ import (
 
 	certv1 "k8s.io/api/certificates/v1"
 
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 // An edit changes an honest request of node-1, for its name and its IP.

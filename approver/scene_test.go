@@ -22,7 +22,7 @@ import (
 
 	"github.com/certrotor/certrotor/approver"
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 const (

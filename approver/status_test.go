@@ -11,7 +11,7 @@ import (
 
 	"github.com/certrotor/certrotor/approver"
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func TestStatusCountsWhatHappened(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func requestFor(key crypto.Signer) *csr.Request {

@@ -12,7 +12,7 @@ import (
 	certv1 "k8s.io/api/certificates/v1"
 
 	"github.com/certrotor/certrotor/csr"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func serving() csr.Spec { return csr.Spec{SignerName: certv1.KubeletServingSignerName} }

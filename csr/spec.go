@@ -10,7 +10,7 @@ import (
 
 	certv1 "k8s.io/api/certificates/v1"
 
-	"github.com/certrotor/certrotor/internal/csrobject"
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 )
 
 // A Spec says who is to sign a certificate, what for and for how long.

@@ -15,7 +15,7 @@ import (
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/pemfile"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 // A tampered client changes a request on its way to the cluster, or on its way back.

@@ -13,7 +13,7 @@ import (
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/names"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func uris(text string) []*url.URL { return []*url.URL{testpki.Must(url.Parse(text))} }

@@ -16,9 +16,9 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/certrotor/certrotor/csr"
-	"github.com/certrotor/certrotor/internal/controlplane"
-	"github.com/certrotor/certrotor/internal/listwatch"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 // compare reports certrotor's figure, client-go's and their ratio.

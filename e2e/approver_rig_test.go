@@ -24,8 +24,8 @@ import (
 	certclient "k8s.io/client-go/kubernetes/typed/certificates/v1"
 	"k8s.io/client-go/rest"
 
-	"github.com/certrotor/certrotor/internal/controlplane"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 const (

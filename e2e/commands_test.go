@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/certrotor/certrotor/internal/controlplane"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func TestStatusNamesTheCause(t *testing.T) {

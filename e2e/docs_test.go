@@ -14,9 +14,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/certrotor/certrotor/internal/controlplane"
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 // codeBlocks returns the fenced blocks of one language in a Markdown file.

@@ -5,8 +5,8 @@ package e2e
 import (
 	"testing"
 
-	"github.com/certrotor/certrotor/internal/controlplane"
-	"github.com/certrotor/certrotor/internal/testfiles"
+	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
 )
 
 func TestFaults(t *testing.T) {

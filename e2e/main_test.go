@@ -15,8 +15,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/certrotor/certrotor/internal/controlplane"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 // binary is the certrotor program under test.

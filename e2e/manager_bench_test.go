@@ -24,9 +24,9 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/certrotor/certrotor/csr"
-	"github.com/certrotor/certrotor/internal/controlplane"
-	"github.com/certrotor/certrotor/internal/testpki"
-	"github.com/certrotor/certrotor/internal/testrun"
+	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testpki"
+	"github.com/certrotor/certrotor/internal/test/testrun"
 	"github.com/certrotor/certrotor/manager"
 )
 

@@ -16,9 +16,9 @@ import (
 
 	"golang.org/x/crypto/ssh/knownhosts"
 
-	"github.com/certrotor/certrotor/internal/controlplane"
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 // An openSSH is a real sshd on loopback that gives the current user SFTP and no shell.

@@ -7,7 +7,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/certrotor/certrotor/internal/csrobject"
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 )
 
 // A Verdict is what [Config.Decide] makes of a request.

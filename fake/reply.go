@@ -11,7 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/certrotor/certrotor/internal/listwatch"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 )
 
 // A reply writes the answer to one HTTP request as JSON, which every client accepts.

@@ -13,7 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/certrotor/certrotor/internal/kube"
-	"github.com/certrotor/certrotor/internal/listwatch"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 )
 
 // A caller is an authenticated user.

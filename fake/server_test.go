@@ -12,9 +12,9 @@ import (
 
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/kube"
-	"github.com/certrotor/certrotor/internal/listwatch"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/pemfile"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 // serveWithoutSockets returns a Config with a bootstrap token.

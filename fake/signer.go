@@ -12,7 +12,7 @@ import (
 
 	certv1 "k8s.io/api/certificates/v1"
 
-	"github.com/certrotor/certrotor/internal/csrobject"
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 

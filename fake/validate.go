@@ -11,7 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
-	"github.com/certrotor/certrotor/internal/csrobject"
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 )
 
 func invalid(name, path, detail string) error {

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/certrotor/certrotor/csr"
-	"github.com/certrotor/certrotor/internal/csrobject"
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/store"
 )

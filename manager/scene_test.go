@@ -14,8 +14,8 @@ import (
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/testpki"
-	"github.com/certrotor/certrotor/internal/testrun"
+	"github.com/certrotor/certrotor/internal/test/testpki"
+	"github.com/certrotor/certrotor/internal/test/testrun"
 	"github.com/certrotor/certrotor/manager"
 )
 

@@ -13,7 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
 )

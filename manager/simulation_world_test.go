@@ -10,7 +10,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
 )

@@ -12,7 +12,7 @@ import (
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"

@@ -26,9 +26,9 @@ import (
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/names"
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
-	"github.com/certrotor/certrotor/internal/testrun"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
+	"github.com/certrotor/certrotor/internal/test/testrun"
 	"github.com/certrotor/certrotor/node"
 )
 

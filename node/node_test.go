@@ -13,7 +13,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/node"
 )

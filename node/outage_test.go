@@ -10,8 +10,8 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func TestRestartDuringAnOutage(t *testing.T) {

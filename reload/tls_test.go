@@ -12,9 +12,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
-	"github.com/certrotor/certrotor/internal/testrun"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
+	"github.com/certrotor/certrotor/internal/test/testrun"
 	"github.com/certrotor/certrotor/reload"
 )
 

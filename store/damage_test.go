@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/certrotor/certrotor/internal/disk"
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/store"
 )
 

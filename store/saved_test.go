@@ -8,8 +8,8 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/certrotor/certrotor/internal/disk"
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/store"
 )
 

@@ -11,8 +11,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/certrotor/certrotor/internal/testpki"
-	"github.com/certrotor/certrotor/internal/testrun"
+	"github.com/certrotor/certrotor/internal/test/testpki"
+	"github.com/certrotor/certrotor/internal/test/testrun"
 	"github.com/certrotor/certrotor/trust"
 )
 

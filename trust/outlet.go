@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/latest"
-	"github.com/certrotor/certrotor/internal/listwatch"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
 

@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/crypto/ssh"
 
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/trust"
 )
 

@@ -14,7 +14,7 @@ import (
 
 	"github.com/certrotor/certrotor/internal/filewatch"
 	"github.com/certrotor/certrotor/internal/kube"
-	"github.com/certrotor/certrotor/internal/listwatch"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 

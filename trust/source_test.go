@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func TestABadSourceKeepsItsLastGoodCAsWhileOthersMoveOn(t *testing.T) {

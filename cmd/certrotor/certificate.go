@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/certrotor/certrotor/csr"
-	"github.com/certrotor/certrotor/internal/control"
+	"github.com/certrotor/certrotor/internal/agent/control"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"

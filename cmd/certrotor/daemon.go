@@ -13,8 +13,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/pflag"
 
-	"github.com/certrotor/certrotor/internal/control"
-	"github.com/certrotor/certrotor/internal/deliver"
+	"github.com/certrotor/certrotor/internal/agent/control"
+	"github.com/certrotor/certrotor/internal/agent/deliver"
 	"github.com/certrotor/certrotor/metrics"
 	"github.com/certrotor/certrotor/reload"
 )

@@ -12,7 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/pflag"
 
-	"github.com/certrotor/certrotor/internal/deliver"
+	"github.com/certrotor/certrotor/internal/agent/deliver"
 )
 
 // deliveryFlags hand the certificate to another program.

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/certrotor/certrotor/internal/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
 )
 
 func TestEachCommandHasAnExampleAndEachFlagIsInTheManual(t *testing.T) {

@@ -3,7 +3,7 @@ package main
 import (
 	"time"
 
-	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/simulate"
 )
 
 // A longDuration is a duration flag that takes days.
@@ -15,11 +15,11 @@ func (t *longDuration) String() string {
 	if *t == 0 {
 		return "" // The help then shows no default.
 	}
-	return fleet.FormatDuration(time.Duration(*t))
+	return simulate.FormatDuration(time.Duration(*t))
 }
 
 func (t *longDuration) Set(text string) error {
-	d, err := fleet.ParseDuration(text)
+	d, err := simulate.ParseDuration(text)
 	*t = longDuration(d)
 	return err
 }

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/certrotor/certrotor/internal/control"
+	"github.com/certrotor/certrotor/internal/agent/control"
 	"github.com/certrotor/certrotor/store"
 )
 

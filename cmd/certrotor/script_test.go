@@ -15,8 +15,8 @@ import (
 	certv1 "k8s.io/api/certificates/v1"
 
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/controlplane"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func TestMain(m *testing.M) { testscript.Main(m, map[string]func(){"certrotor": main}) }

@@ -6,13 +6,13 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/simulate"
 	"github.com/certrotor/certrotor/jitter"
 )
 
 func newSimulateCommand() *cobra.Command {
-	s, output := fleet.Scenario{Lifetime: 30 * fleet.Day}, ""
-	formats := map[string]func(*fleet.Result) []byte{"text": (*fleet.Result).Text, "svg": (*fleet.Result).SVG, "json": (*fleet.Result).JSON}
+	s, output := simulate.Scenario{Lifetime: 30 * simulate.Day}, ""
+	formats := map[string]func(*simulate.Result) []byte{"text": (*simulate.Result).Text, "svg": (*simulate.Result).SVG, "json": (*simulate.Result).JSON}
 	cmd := &cobra.Command{
 		Use:   "simulate",
 		Short: "Show what a fleet's rotations will ask of the API",
@@ -38,7 +38,7 @@ Times count from the join, whose own requests are left out. Write them as 30d,
 			if cmd.Flags().Changed("outage-at") != cmd.Flags().Changed("outage-for") {
 				return errors.New("an outage needs a start and a length, as in --outage-at 24d --outage-for 6h")
 			}
-			result, err := fleet.Simulate(s)
+			result, err := simulate.Run(s)
 			if err != nil {
 				return err
 			}

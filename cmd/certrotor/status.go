@@ -15,7 +15,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/client-go/rest"
 
-	"github.com/certrotor/certrotor/internal/inspect"
+	"github.com/certrotor/certrotor/internal/agent/inspect"
 	"github.com/certrotor/certrotor/node"
 	"github.com/certrotor/certrotor/store"
 )

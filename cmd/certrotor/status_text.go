@@ -7,7 +7,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/duration"
 
-	"github.com/certrotor/certrotor/internal/inspect"
+	"github.com/certrotor/certrotor/internal/agent/inspect"
 )
 
 func renderFindings(findings []inspect.Finding, now time.Time) string {

@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func trustOnce(t *testing.T, flags string) error {

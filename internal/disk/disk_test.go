@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/certrotor/certrotor/internal/disk"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 // The store's tests fail each operation in turn.

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/windows"
 
 	"github.com/certrotor/certrotor/internal/disk"
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func TestWriteFileWaitsForAReaderButNotForEver(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/certrotor/certrotor/internal/names"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 // These spellings are on disk in every store.

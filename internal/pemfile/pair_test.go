@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/certrotor/certrotor/internal/pemfile"
-	"github.com/certrotor/certrotor/internal/testfiles"
-	"github.com/certrotor/certrotor/internal/testpki"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func TestLoadPairPutsTheLeafFirstWhateverTheOrder(t *testing.T) {

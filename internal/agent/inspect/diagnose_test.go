@@ -1,0 +1,55 @@
+package inspect_test
+
+import (
+	"encoding/json"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+	"time"
+
+	certv1 "k8s.io/api/certificates/v1"
+	"k8s.io/client-go/rest"
+
+	"github.com/certrotor/certrotor/internal/agent/inspect"
+)
+
+func TestDiagnose(t *testing.T) {
+	renewal := certv1.CertificateSigningRequestSpec{SignerName: certv1.KubeAPIServerClientKubeletSignerName, Username: "system:node:n1"}
+	failed := certv1.CertificateSigningRequestStatus{Conditions: []certv1.CertificateSigningRequestCondition{
+		{Type: certv1.CertificateApproved, Status: "True"}, {Type: certv1.CertificateFailed, Status: "True", Message: "bad subject"},
+	}}
+	for want, c := range map[string]struct {
+		code    int
+		request certv1.CertificateSigningRequest
+		ahead   time.Duration
+		agent   *inspect.Agent
+	}{
+		"missing_rbac: may not read":        {code: http.StatusForbidden},
+		"missing_rbac: may not file":        {code: http.StatusNotFound, agent: &inspect.Agent{Summary: "certificatesigningrequests is forbidden: User"}},
+		"not_filed: does not have":          {code: http.StatusNotFound},
+		"unauthorized: does not accept":     {code: http.StatusUnauthorized},
+		"unreachable: ":                     {code: http.StatusBadGateway},
+		"awaiting_approval: selfnodeclient": {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal}},
+		"failed: bad subject":               {code: http.StatusOK, request: certv1.CertificateSigningRequest{Status: failed}},
+		"clock_skew: behind":                {code: http.StatusUnauthorized, ahead: time.Hour},
+		"clock_skew: ahead of":              {code: http.StatusOK, ahead: -time.Hour},
+	} {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Date", time.Now().Add(c.ahead).UTC().Format(http.TimeFormat))
+			w.Header().Set("Content-Type", "application/json")
+			if w.WriteHeader(c.code); c.code == http.StatusOK {
+				_ = json.NewEncoder(w).Encode(c.request)
+			}
+		}))
+		finding := inspect.Finding{Pending: &inspect.Pending{Request: "r"}, Agent: c.agent}
+		if err := finding.Diagnose(t.Context(), &rest.Config{Host: server.URL}); err != nil {
+			t.Fatal(err)
+		}
+		server.Close()
+		cause, detail, _ := strings.Cut(want, ": ")
+		if got := finding.Diagnoses[len(finding.Diagnoses)-1]; got.Cause != cause || !strings.Contains(got.Detail, detail) || got.Cure == "" {
+			t.Errorf("got %+v, want %q", got, want)
+		}
+	}
+}

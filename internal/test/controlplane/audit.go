@@ -1,0 +1,35 @@
+package controlplane
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"path/filepath"
+
+	"github.com/certrotor/certrotor/internal/test/testpki"
+)
+
+const auditPolicy = `
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [ResponseStarted, ResponseComplete]
+rules:
+- {level: None, users: [controller, "system:apiserver"]}
+- {level: Metadata}
+`
+
+// Calls lists the API requests that user has made, each as "verb resource".
+func (c *Cluster) Calls(user string) (calls []string) {
+	for line := range bytes.Lines(testpki.Must(os.ReadFile(filepath.Join(c.Dir, "audit.log")))) {
+		var event struct {
+			Verb      string
+			User      struct{ Username string }
+			ObjectRef struct{ Resource string }
+		}
+		// The last line may be half written.
+		if json.Unmarshal(line, &event) == nil && event.User.Username == user {
+			calls = append(calls, event.Verb+" "+event.ObjectRef.Resource)
+		}
+	}
+	return calls
+}
