@@ -6,6 +6,8 @@ import (
 	"crypto/x509"
 	"fmt"
 	"slices"
+
+	"github.com/certrotor/certrotor/keys"
 )
 
 // SameKey reports whether two public keys are equal.
@@ -43,12 +45,15 @@ func (c Contents) Pair() (*tls.Certificate, error) {
 }
 
 // Load reads and parses a file. Errors name it.
-func Load(path string) (Contents, error) {
+func Load(path string) (Contents, error) { return LoadWith(nil, path) }
+
+// LoadWith is to Load what [ParseWith] is to Parse.
+func LoadWith(provider keys.Provider, path string) (Contents, error) {
 	data, err := ReadFile(path)
 	if err != nil {
 		return Contents{}, err
 	}
-	contents, err := Parse(data)
+	contents, err := ParseWith(provider, data)
 	if err != nil {
 		return Contents{}, fmt.Errorf("%s: %w", path, err)
 	}
@@ -63,11 +68,11 @@ func LoadPair(certFile, keyFile string) (*tls.Certificate, error) {
 	}
 	files := certFile
 	if keyFile != certFile {
-		keys, err := Load(keyFile)
+		other, err := Load(keyFile)
 		if err != nil {
 			return nil, err
 		}
-		contents.Keys = keys.Keys
+		contents.Keys = other.Keys
 		files += " and " + keyFile
 	}
 	pair, err := contents.Pair()

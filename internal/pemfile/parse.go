@@ -7,6 +7,8 @@ import (
 	"crypto/x509/pkix"
 	"encoding/asn1"
 	"strings"
+
+	"github.com/certrotor/certrotor/keys"
 )
 
 // Contents is what a PEM file holds, each part in the file's order.
@@ -20,13 +22,20 @@ type Contents struct {
 }
 
 // Parse reads every certificate and private key in data. It passes over sound
-// blocks of other kinds, such as EC PARAMETERS. Every error is a *FormatError.
-func Parse(data []byte) (Contents, error) { return parse(data, true) }
+// blocks of other kinds, such as EC PARAMETERS. Every error is a
+// *FormatError, or a *KeyError.
+func Parse(data []byte) (Contents, error) { return ParseWith(nil, data) }
+
+// ParseWith is like Parse, but offers each key block to provider first, unless
+// that is nil. A key that neither can read may be sound, and gives a *KeyError.
+func ParseWith(provider keys.Provider, data []byte) (Contents, error) {
+	return parse(data, func(b block) (crypto.Signer, error) { return decodeKey(provider, b) })
+}
 
 // ParseBundle is like Parse, but passes over private keys of any kind, and
 // wants at least one certificate.
 func ParseBundle(data []byte) (Contents, error) {
-	contents, err := parse(data, false)
+	contents, err := parse(data, nil)
 	if err == nil && len(contents.Certificates) == 0 {
 		return Contents{}, noCertificate()
 	}
@@ -37,7 +46,8 @@ func noCertificate() error {
 	return formatError("no certificate: it is empty, or has no BEGIN CERTIFICATE block")
 }
 
-func parse(data []byte, withKeys bool) (Contents, error) {
+// parse passes over the keys if decodeKey is nil.
+func parse(data []byte, decodeKey func(block) (crypto.Signer, error)) (Contents, error) {
 	if len(data) > MaxSize {
 		return Contents{}, tooLarge()
 	}
@@ -54,10 +64,14 @@ func parse(data []byte, withKeys bool) (Contents, error) {
 	}
 	contents := Contents{Text: outside}
 	for _, b := range blocks {
-		if !withKeys && strings.HasSuffix(b.label, "PRIVATE KEY") {
-			continue
+		if !strings.HasSuffix(b.label, "PRIVATE KEY") {
+			err = contents.add(b)
+		} else if decodeKey != nil {
+			var key crypto.Signer
+			key, err = decodeKey(b)
+			contents.Keys = append(contents.Keys, key)
 		}
-		if err := contents.add(b); err != nil {
+		if err != nil {
 			return Contents{}, err
 		}
 	}
@@ -73,37 +87,12 @@ func (c *Contents) add(b block) error {
 			return lineError(b.line, "the certificate is damaged: "+err.Error())
 		}
 		c.Certificates = append(c.Certificates, cert)
-	case b.encrypted:
-		return foreign(lineError(b.line, "the private key is encrypted; decrypt it with: openssl pkey -in FILE -out plain.key"))
-	case b.label == "OPENSSH PRIVATE KEY":
-		return foreign(lineError(b.line, "the key is in OpenSSH format; convert a copy with: ssh-keygen -p -m PKCS8 -f FILE"))
-	case strings.HasSuffix(b.label, "PRIVATE KEY"):
-		key := parseKey(b.der)
-		if key == nil {
-			return lineError(b.line, "the private key is damaged, or is not an RSA, ECDSA or Ed25519 key")
-		}
-		c.Keys = append(c.Keys, key)
 	case b.label == "PKCS7" || b.label == "CMS":
 		return foreign(lineError(b.line, "this is PKCS #7; convert it with: openssl pkcs7 -print_certs -in FILE -out certs.pem"))
 	case b.label == "TRUSTED CERTIFICATE":
 		return foreign(lineError(b.line, "the certificate has OpenSSL trust settings; drop them with: openssl x509 -in FILE -out cert.pem"))
 	case strings.HasSuffix(b.label, "CERTIFICATE"):
 		return lineError(b.line, "the certificate has an unknown label; it should be BEGIN CERTIFICATE")
-	}
-	return nil
-}
-
-// parseKey tries PKCS #8, PKCS #1 and SEC 1 whatever the label says, as crypto/tls does.
-func parseKey(der []byte) crypto.Signer {
-	if key, err := x509.ParsePKCS8PrivateKey(der); err == nil {
-		signer, _ := key.(crypto.Signer)
-		return signer
-	}
-	if key, err := x509.ParsePKCS1PrivateKey(der); err == nil {
-		return key
-	}
-	if key, err := x509.ParseECPrivateKey(der); err == nil {
-		return key
 	}
 	return nil
 }

@@ -48,7 +48,8 @@ func (e *FormatError) Error() string { return e.message }
 // as DER or an encrypted key. A file that is still being written never is.
 func IsForeign(err error) bool {
 	format, ok := errors.AsType[*FormatError](err)
-	return ok && format.foreign
+	_, otherKey := errors.AsType[*KeyError](err)
+	return ok && format.foreign || otherKey
 }
 
 func formatError(message string) *FormatError { return &FormatError{message: message} }

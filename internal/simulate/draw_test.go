@@ -26,7 +26,7 @@ func lockstep() simulate.Scenario {
 }
 
 func TestJSON(t *testing.T) {
-	result := simulate(lockstep())
+	result := run(lockstep())
 	var got struct {
 		Scenario                                                   map[string]float64
 		Generations                                                []map[string]float64
@@ -55,7 +55,7 @@ func TestJSON(t *testing.T) {
 }
 
 func TestTextPutsBarsAndEventsAtTheirHours(t *testing.T) {
-	text := string(simulate(lockstep()).Text())
+	text := string(run(lockstep()).Text())
 	for _, want := range []string{`
 1,000 ┤                              █████                    █████
 `, `
@@ -73,7 +73,7 @@ func TestTextPutsBarsAndEventsAtTheirHours(t *testing.T) {
 func TestEveryScenarioCanBeDrawn(t *testing.T) {
 	for seed := range uint64(200) {
 		s := randomScenario(seed)
-		result := simulate(s)
+		result := run(s)
 		for line := range strings.Lines(string(result.Text())) {
 			if strings.ContainsAny(line, "┤│└^") && utf8.RuneCountInString(line) > 80 || strings.Contains(line, "%!") {
 				t.Errorf("%+v: the line %q", s, line)

@@ -77,7 +77,7 @@ func TestTheModelAgreesWith6000Managers(t *testing.T) {
 	// mean of ten fleets, within bounds that chance breaks less than once in a million runs.
 	const fleets = 10
 	s.Nodes *= fleets
-	model, lead := simulate(s).Requests, 0.0
+	model, lead := run(s).Requests, 0.0
 	for hour, count := range model {
 		want := float64(count) / fleets
 		lead += float64(requests[hour]) - want
@@ -91,7 +91,7 @@ func TestTheModelAgreesWithManagersInAnOutage(t *testing.T) {
 	s := standard()
 	s.Nodes, s.Window.Spread = 40, 0
 	s.OutageAt, s.OutageFor, s.RestartAt = 23*day, day+270*time.Minute, 24*day+150*time.Minute
-	model := simulate(s)
+	model := run(s)
 	requests, failedTries := play(t, s, len(model.Requests))
 	for hour, want := range model.FailedTries {
 		// The tolerance is half of what the quick tries after a start add.

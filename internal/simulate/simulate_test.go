@@ -20,7 +20,7 @@ func standard() simulate.Scenario {
 	return simulate.Scenario{Nodes: 6000, Lifetime: 30 * day, Window: jitter.DefaultWindow(), Generations: 1, Seed: 1}
 }
 
-func simulate(s simulate.Scenario) *simulate.Result { return testpki.Must(simulate.Run(s)) }
+func run(s simulate.Scenario) *simulate.Result { return testpki.Must(simulate.Run(s)) }
 
 func sum(counts []int) (total int) {
 	for _, count := range counts {
@@ -34,7 +34,7 @@ func TestAFleetThatJoinsTogetherRotatesEvenlyOverSixDays(t *testing.T) {
 	for seed := range uint64(20) {
 		s := standard()
 		s.Seed = seed
-		result := simulate(s)
+		result := run(s)
 		if g := result.Generations[0]; sum(result.Requests[21*24:27*24]) != 6000 || math.Round(g.PerHour) != 42 || g.BusiestHour != result.BusiestHour {
 			t.Errorf("seed %d: %+v", seed, g)
 		}
@@ -48,9 +48,9 @@ func TestAFleetThatJoinsTogetherRotatesEvenlyOverSixDays(t *testing.T) {
 func TestARestartChangesNothing(t *testing.T) {
 	s := standard()
 	s.Generations = 3
-	want := simulate(s)
+	want := run(s)
 	for _, s.RestartAt = range []time.Duration{time.Second, 21 * day, 24 * day, 50 * day} {
-		if got := simulate(s); !slices.Equal(got.Requests, want.Requests) || !slices.Equal(got.Generations, want.Generations) {
+		if got := run(s); !slices.Equal(got.Requests, want.Requests) || !slices.Equal(got.Generations, want.Generations) {
 			t.Errorf("a restart at %v changed %+v to %+v", s.RestartAt, want.Generations, got.Generations)
 		}
 	}
@@ -63,9 +63,9 @@ func TestAnOutageHoldsRotationsUntilItsEnd(t *testing.T) {
 	}{"before expiry": {30*day - time.Hour, false}, "past expiry": {300 * day, true}} {
 		t.Run(name, func(t *testing.T) {
 			s := standard()
-			held := sum(simulate(s).Requests[26*24:])
+			held := sum(run(s).Requests[26*24:])
 			s.OutageAt, s.OutageFor = 26*day, test.end-26*day
-			result, end := simulate(s), test.end/time.Hour
+			result, end := run(s), test.end/time.Hour
 			if sum(result.Requests[26*24:end]) != 0 || result.Requests[end] != held || result.BusiestMinute != held {
 				t.Errorf("%d requests at the end, %d in a minute; want %d", result.Requests[end], result.BusiestMinute, held)
 			}
@@ -83,7 +83,7 @@ func TestAnOutageHoldsRotationsUntilItsEnd(t *testing.T) {
 func TestABurstAcrossTheHourCountsAsOne(t *testing.T) {
 	s := standard()
 	s.OutageFor = 28*day - 10*time.Second
-	if result := simulate(s); slices.Max(result.Requests) == 6000 || result.BusiestHour != 6000 || result.BusiestMinute != 6000 {
+	if result := run(s); slices.Max(result.Requests) == 6000 || result.BusiestHour != 6000 || result.BusiestMinute != 6000 {
 		t.Errorf("%d in a whole hour, %d in the busiest hour and %d in the busiest minute", slices.Max(result.Requests), result.BusiestHour, result.BusiestMinute)
 	}
 }
@@ -108,7 +108,7 @@ func randomScenario(seed uint64) simulate.Scenario {
 func TestEveryScenarioHasOneRequestForEachRotation(t *testing.T) {
 	for seed := range uint64(200) {
 		s := randomScenario(seed)
-		result := simulate(s)
+		result := run(s)
 		during := result.FailedTries[s.OutageAt/time.Hour : (s.OutageAt+s.OutageFor)/time.Hour+1]
 		switch {
 		case sum(result.Requests) != s.Nodes*s.Generations || len(result.Generations) != s.Generations:
@@ -117,7 +117,7 @@ func TestEveryScenarioHasOneRequestForEachRotation(t *testing.T) {
 			t.Errorf("%+v: failures outside the outage", s)
 		case result.BusiestHour < max(result.BusiestMinute, slices.Max(result.Requests)) || result.BusiestHour > 2*slices.Max(result.Requests):
 			t.Errorf("%+v: %d in the busiest hour", s, result.BusiestHour)
-		case !reflect.DeepEqual(result, simulate(s)):
+		case !reflect.DeepEqual(result, run(s)):
 			t.Errorf("%+v: a second run differs", s)
 		}
 	}

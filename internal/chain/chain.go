@@ -1,0 +1,57 @@
+// Package chain says for how long a peer accepts a certificate with its intermediates.
+package chain
+
+import (
+	"bytes"
+	"crypto/tls"
+	"crypto/x509"
+	"slices"
+	"time"
+)
+
+// longestPath bounds the work on a hostile chain. Real ones have two or three links.
+const longestPath = 8
+
+// Leaf returns a copy of the pair's leaf whose NotBefore and NotAfter are those of [Effective].
+func Leaf(pair *tls.Certificate) *x509.Certificate {
+	var others []*x509.Certificate
+	for _, der := range pair.Certificate[1:] {
+		if cert, err := x509.ParseCertificate(der); err == nil {
+			others = append(others, cert)
+		}
+	}
+	return Effective(pair.Leaf, others)
+}
+
+// Effective returns leaf with its validity cut to that of the intermediates
+// above it, or leaf itself if they cut nothing.
+//
+// Of several certificates for one issuer, the one that lasts longest counts. A
+// root does not count, since a peer uses its own copy, and neither does a
+// certificate that is not on the leaf's path.
+func Effective(leaf *x509.Certificate, others []*x509.Certificate) *x509.Certificate {
+	notBefore, notAfter := leaf.NotBefore, leaf.NotAfter
+	for child, links := leaf, 0; links < longestPath && !isRoot(child); links++ {
+		issuers := slices.DeleteFunc(slices.Clone(others), func(parent *x509.Certificate) bool { return !names(child, parent) })
+		if len(issuers) == 0 || slices.ContainsFunc(issuers, isRoot) {
+			break
+		}
+		child = slices.MaxFunc(issuers, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
+		notBefore = slices.MaxFunc([]time.Time{notBefore, child.NotBefore}, time.Time.Compare)
+		notAfter = slices.MinFunc([]time.Time{notAfter, child.NotAfter}, time.Time.Compare)
+	}
+	if notBefore.Equal(leaf.NotBefore) && notAfter.Equal(leaf.NotAfter) {
+		return leaf
+	}
+	cut := *leaf
+	cut.NotBefore, cut.NotAfter = notBefore, notAfter
+	return &cut
+}
+
+// names reports whether child names parent as its issuer.
+func names(child, parent *x509.Certificate) bool {
+	keyIDsDiffer := len(child.AuthorityKeyId) > 0 && len(parent.SubjectKeyId) > 0 && !bytes.Equal(child.AuthorityKeyId, parent.SubjectKeyId)
+	return bytes.Equal(child.RawIssuer, parent.RawSubject) && !keyIDsDiffer
+}
+
+func isRoot(cert *x509.Certificate) bool { return names(cert, cert) }
