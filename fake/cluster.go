@@ -19,6 +19,7 @@
 package fake
 
 import (
+	"crypto/rand"
 	"crypto/x509"
 	"sync"
 	"time"
@@ -64,6 +65,7 @@ type Config struct {
 type Cluster struct {
 	mu       sync.Mutex
 	config   Config
+	id       string
 	ca       *authority
 	requests *table[*certv1.CertificateSigningRequest]
 	nodes    *table[*corev1.Node]
@@ -71,7 +73,7 @@ type Cluster struct {
 
 // New returns a Cluster with a new CA, no Node and no request.
 func New(config Config) *Cluster {
-	c := &Cluster{config: config, ca: newAuthority()}
+	c := &Cluster{config: config, id: rand.Text(), ca: newAuthority()}
 	c.requests = newTable(&c.mu, requestResource(), requestFields, func() *certv1.CertificateSigningRequest {
 		return new(certv1.CertificateSigningRequest)
 	})
@@ -91,6 +93,9 @@ func (c *Cluster) Configure(config Config) {
 		}
 	}
 }
+
+// ID returns the UID of the namespace kube-system, by which a host's proof names the Cluster.
+func (c *Cluster) ID() string { return c.id }
 
 // Roots returns a pool with the Cluster's CA.
 func (c *Cluster) Roots() *x509.CertPool {

@@ -8,7 +8,7 @@ import (
 // A Call is one API request, as [Config.Fault] sees it.
 type Call struct {
 	User string
-	// Verb is create, get, list, watch, update or delete.
+	// Verb is create, get, list, watch, update, patch or delete.
 	Verb string
 	// Resource is certificatesigningrequests or nodes.
 	Resource string

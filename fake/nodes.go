@@ -5,9 +5,11 @@ import (
 	"net/netip"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 )
 
@@ -72,4 +74,14 @@ func (c *NodeClient) List(ctx context.Context, options metav1.ListOptions) (*cor
 // Watch follows Nodes. It selects as List does.
 func (c *NodeClient) Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 	return serve(ctx, c.cluster, c.call("watch"), func() (watch.Interface, error) { return c.cluster.nodes.watch(ctx, options) })
+}
+
+// Patch changes a Node's annotations with a merge patch. It refuses any other patch.
+func (c *NodeClient) Patch(ctx context.Context, name string, kind types.PatchType, patch []byte, _ metav1.PatchOptions, subresources ...string) (*corev1.Node, error) {
+	return serve(ctx, c.cluster, c.call("patch"), func() (*corev1.Node, error) {
+		if kind != types.MergePatchType && kind != types.StrategicMergePatchType || len(subresources) > 0 {
+			return nil, apierrors.NewBadRequest("the fake takes only a merge patch of the Node itself")
+		}
+		return c.cluster.nodes.annotate(name, patch)
+	})
 }

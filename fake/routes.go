@@ -8,9 +8,11 @@ import (
 	"strings"
 
 	certv1 "k8s.io/api/certificates/v1"
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
@@ -66,11 +68,25 @@ func (s *Server) routes() http.Handler {
 		}
 		return to.object((&NodeClient{s.cluster, who.name}).Get(to.request.Context(), name, metav1.GetOptions{}))
 	})
+	handle("PATCH "+nodes+"/{name}", "v1", "Node", func(to reply, who caller) error {
+		name, kind := to.request.PathValue("name"), types.PatchType(to.request.Header.Get("Content-Type"))
+		if who.name != "system:node:"+name {
+			return notOwnNode()
+		}
+		patch, err := io.ReadAll(to.request.Body)
+		if err != nil {
+			return err
+		}
+		return to.object((&NodeClient{s.cluster, who.name}).Patch(to.request.Context(), name, kind, patch, metav1.PatchOptions{}))
+	})
+	handle("GET /api/v1/namespaces/kube-system", "v1", "Namespace", func(to reply, _ caller) error {
+		return to.object(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: metav1.NamespaceSystem, UID: types.UID(s.cluster.ID())}}, nil)
+	})
 	return mux
 }
 
 func notOwnNode() error {
-	return apierrors.NewForbidden(nodeResource(), "", errors.New("only a node may read a Node, and only its own"))
+	return apierrors.NewForbidden(nodeResource(), "", errors.New("only a node may use a Node, and only its own"))
 }
 
 // authenticate runs for each request, and prefers a valid certificate to a token.

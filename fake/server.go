@@ -15,7 +15,7 @@ import (
 
 // A Server is a Cluster's API over HTTPS, for code that starts from a
 // kubeconfig. It knows users by client certificate or bootstrap token. Each may
-// create, get, list and watch requests, and a node may read its own Node.
+// create, get, list and watch requests, and a node may read and annotate its own Node.
 type Server struct {
 	cluster  *Cluster
 	listener net.Listener

@@ -38,6 +38,8 @@ func TestEachCallIsOneRequestToItsPath(t *testing.T) {
 	_, _ = requests.Create(ctx, object, metav1.CreateOptions{})
 	_, _ = requests.Watch(ctx, metav1.ListOptions{FieldSelector: "a=b", ResourceVersion: "5"})
 	_, _ = requests.UpdateApproval(ctx, "a", object, metav1.UpdateOptions{})
+	_, _ = requests.Update(ctx, &certv1.CertificateSigningRequest{ObjectMeta: metav1.ObjectMeta{Name: "b"}}, metav1.UpdateOptions{})
+	_ = requests.Delete(ctx, "b", metav1.DeleteOptions{})
 	_, _ = namespaced.Get(ctx, "a", metav1.GetOptions{})
 	_, _ = namespaced.List(ctx, metav1.ListOptions{Limit: 5})
 	_, _ = namespaced.Patch(ctx, "a", types.MergePatchType, []byte("{}"), metav1.PatchOptions{FieldManager: "us"}, "status")
@@ -47,6 +49,8 @@ func TestEachCallIsOneRequestToItsPath(t *testing.T) {
 		"POST " + path + " " + protobuf,
 		"GET " + path + "?fieldSelector=a%3Db&resourceVersion=5&watch=true ",
 		"PUT " + path + "/a/approval " + protobuf,
+		"PUT " + path + "/b " + protobuf,
+		"DELETE " + path + "/b " + protobuf,
 		"GET /api/v1/namespaces/ns/nodes/a ",
 		"GET /api/v1/namespaces/ns/nodes?limit=5 ",
 		"PATCH /api/v1/namespaces/ns/nodes/a/status?fieldManager=us application/merge-patch+json",

@@ -3,6 +3,7 @@ package kube
 import (
 	"context"
 
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -87,6 +88,20 @@ func (r *Resource[T, L]) Watch(ctx context.Context, options metav1.ListOptions) 
 // Create adds an object.
 func (r *Resource[T, L]) Create(ctx context.Context, object T, options metav1.CreateOptions) (T, error) {
 	return send(ctx, r.request(r.client.Post(), &options).Body(object), r.kind.New())
+}
+
+// Update replaces an object, if its resourceVersion is still the current one.
+func (r *Resource[T, L]) Update(ctx context.Context, object T, options metav1.UpdateOptions) (T, error) {
+	name, err := meta.NewAccessor().Name(object)
+	if err != nil {
+		return object, err
+	}
+	return send(ctx, r.request(r.client.Put(), &options).Name(name).Body(object), r.kind.New())
+}
+
+// Delete removes an object.
+func (r *Resource[T, L]) Delete(ctx context.Context, name string, options metav1.DeleteOptions) error {
+	return r.request(r.client.Delete(), &metav1.GetOptions{}).Name(name).Body(&options).Do(ctx).Error()
 }
 
 // Patch changes an object, or a subresource of it.

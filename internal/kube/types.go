@@ -3,24 +3,48 @@ package kube
 import (
 	certv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 )
+
+// Pointer is a pointer to the API struct T.
+type Pointer[T any] interface {
+	*T
+	runtime.Object
+}
+
+// TypeOf describes the kind whose object is a T, and whose list is an L.
+func TypeOf[T, L any, PT Pointer[T], PL Pointer[L]](resource schema.GroupVersionResource, kind string) Type[PT, PL] {
+	return Type[PT, PL]{Resource: resource, Kind: kind, New: func() PT { return new(T) }, NewList: func() PL { return new(L) }}
+}
 
 // CSRs describes CertificateSigningRequests.
 func CSRs() Type[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList] {
-	return Type[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList]{
-		Resource: certv1.SchemeGroupVersion.WithResource("certificatesigningrequests"),
-		Kind:     "CertificateSigningRequest",
-		New:      func() *certv1.CertificateSigningRequest { return new(certv1.CertificateSigningRequest) },
-		NewList:  func() *certv1.CertificateSigningRequestList { return new(certv1.CertificateSigningRequestList) },
-	}
+	return TypeOf[certv1.CertificateSigningRequest, certv1.CertificateSigningRequestList](
+		certv1.SchemeGroupVersion.WithResource("certificatesigningrequests"), "CertificateSigningRequest")
 }
 
 // Nodes describes Nodes.
 func Nodes() Type[*corev1.Node, *corev1.NodeList] {
-	return Type[*corev1.Node, *corev1.NodeList]{
-		Resource: corev1.SchemeGroupVersion.WithResource("nodes"),
-		Kind:     "Node",
-		New:      func() *corev1.Node { return new(corev1.Node) },
-		NewList:  func() *corev1.NodeList { return new(corev1.NodeList) },
-	}
+	return TypeOf[corev1.Node, corev1.NodeList](corev1.SchemeGroupVersion.WithResource("nodes"), "Node")
+}
+
+// Namespaces describes Namespaces.
+func Namespaces() Type[*corev1.Namespace, *corev1.NamespaceList] {
+	return TypeOf[corev1.Namespace, corev1.NamespaceList](corev1.SchemeGroupVersion.WithResource("namespaces"), "Namespace")
+}
+
+// Secrets describes Secrets.
+func Secrets() Type[*corev1.Secret, *corev1.SecretList] {
+	return TypeOf[corev1.Secret, corev1.SecretList](corev1.SchemeGroupVersion.WithResource("secrets"), "Secret")
+}
+
+// ConfigMaps describes ConfigMaps.
+func ConfigMaps() Type[*corev1.ConfigMap, *corev1.ConfigMapList] {
+	return TypeOf[corev1.ConfigMap, corev1.ConfigMapList](corev1.SchemeGroupVersion.WithResource("configmaps"), "ConfigMap")
+}
+
+// Services describes Services.
+func Services() Type[*corev1.Service, *corev1.ServiceList] {
+	return TypeOf[corev1.Service, corev1.ServiceList](corev1.SchemeGroupVersion.WithResource("services"), "Service")
 }

@@ -75,6 +75,7 @@ type Event[T Object] struct {
 type Stream[T Object, L List] struct {
 	API           API[L]
 	FieldSelector string
+	LabelSelector string
 	// After, if set, is a resourceVersion to watch from, which saves the first list.
 	After string
 }
@@ -146,7 +147,7 @@ func (c *cursor[T, L]) emitObject(kind Kind, object runtime.Object) error {
 }
 
 func (c *cursor[T, L]) list(ctx context.Context) error {
-	options := metav1.ListOptions{FieldSelector: c.FieldSelector, Limit: pageSize}
+	options := metav1.ListOptions{FieldSelector: c.FieldSelector, LabelSelector: c.LabelSelector, Limit: pageSize}
 	for {
 		pageCtx, cancel := context.WithTimeout(ctx, RequestTimeout)
 		page, err := c.API.List(pageCtx, options)
@@ -176,7 +177,7 @@ func (c *cursor[T, L]) watch(ctx context.Context) error {
 
 	timeout := watchTimeout + chance.UpTo(watchTimeout)
 	watcher, err := c.API.Watch(ctx, metav1.ListOptions{
-		FieldSelector: c.FieldSelector, ResourceVersion: c.After,
+		FieldSelector: c.FieldSelector, LabelSelector: c.LabelSelector, ResourceVersion: c.After,
 		AllowWatchBookmarks: true, TimeoutSeconds: new(int64(timeout.Seconds())),
 	})
 	if err != nil {
