@@ -2,6 +2,7 @@ package pemfile
 
 import (
 	"encoding/base64"
+	"slices"
 	"strings"
 	"unicode"
 
@@ -9,7 +10,11 @@ import (
 	"golang.org/x/text/transform"
 )
 
-const dashes = "-----"
+const (
+	dashes = "-----"
+	// encodedMarker is "-----BEGIN CERTIFI" in base64, as in a Secret's manifest.
+	encodedMarker = "LS0tLS1CRUdJTiBDRVJUSUZJ"
+)
 
 // A block is one PEM block, with its label in upper case.
 type block struct {
@@ -46,6 +51,8 @@ func split(text string) (blocks []block, outside []string, err error) {
 				body.WriteString(before)
 			case isBrokenMarker(before) || hasStrayCertificate(before):
 				return nil, nil, lineError(number, "a BEGIN or END line is missing, damaged or cut short")
+			case strings.Contains(before, encodedMarker):
+				return nil, nil, lineError(number, "this is PEM that was encoded in base64 once more; decode it with: base64 -d")
 			case strings.TrimSpace(before) != "":
 				outside = append(outside, strings.TrimSpace(before))
 			}
@@ -105,7 +112,7 @@ func isLabel(words []string) bool {
 	case "CERTIFICATE", "KEY", "PARAMETERS", "REQUEST", "CRL", "PKCS7", "PKCS12", "CMS":
 		return true
 	}
-	return false
+	return slices.Contains([]string{"PKCS #7 SIGNED DATA", "CERTIFICATE CHAIN"}, strings.Join(words, " "))
 }
 
 // isBrokenMarker reports whether text outside any block is what is left of a
@@ -125,8 +132,8 @@ func isBrokenMarker(text string) bool {
 }
 
 // hasStrayCertificate reports whether text outside any block has the start of a
-// certificate in base64: two long sequences, one in the other. It finds a block
-// that has lost both of its markers.
+// certificate in base64, which is two long sequences, one in the other, or of
+// PKCS #7. It finds a block that has lost both of its markers.
 func hasStrayCertificate(text string) bool {
 	for word := range strings.FieldsSeq(text) {
 		if len(word) < 12 || !strings.HasPrefix(word, "MI") {
@@ -136,7 +143,7 @@ func hasStrayCertificate(text string) bool {
 		if err != nil || der[1] != 0x81 && der[1] != 0x82 {
 			continue
 		}
-		if inner := der[2+der[1]-0x80:]; inner[0] == 0x30 && inner[1] > 0x80 {
+		if inner := der[2+der[1]-0x80:]; inner[0] == 0x30 && inner[1] > 0x80 || string(inner[:5]) == signedData[:5] {
 			return true
 		}
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/certrotor/certrotor/keys"
 )
 
-// A KeyError is a key block that takes another reader than the one at hand. It is no damage.
+// A KeyError is a key block that takes another keys.Provider, or converting. It is no damage.
 type KeyError struct {
 	line  int
 	label string
@@ -49,6 +49,10 @@ func decodeKey(provider keys.Provider, b block) (crypto.Signer, error) {
 
 // parseKey tries PKCS #8, PKCS #1 and SEC 1 whatever the label says, as crypto/tls does.
 func parseKey(der []byte) crypto.Signer {
+	// RSA with 16,384 bits takes 9 KiB. Checking a far larger key would take minutes.
+	if len(der) > 16<<10 {
+		return nil
+	}
 	if key, err := x509.ParsePKCS8PrivateKey(der); err == nil {
 		signer, _ := key.(crypto.Signer)
 		return signer

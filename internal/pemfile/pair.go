@@ -34,11 +34,15 @@ func (c Contents) Pair() (*tls.Certificate, error) {
 	case len(c.Keys) == 0:
 		return nil, formatError("no private key: the file is empty, or has no PRIVATE KEY block")
 	}
+	byPublicKey := map[string]crypto.Signer{}
+	for _, key := range c.Keys {
+		public, _ := x509.MarshalPKIXPublicKey(key.Public())
+		byPublicKey[string(public)] = key
+	}
 	for i, cert := range c.Certificates {
-		for _, key := range c.Keys {
-			if SameKey(cert.PublicKey, key.Public()) {
-				return NewPair(slices.Concat(c.Certificates[i:i+1], c.Certificates[:i], c.Certificates[i+1:]), key), nil
-			}
+		public, err := x509.MarshalPKIXPublicKey(cert.PublicKey)
+		if key, found := byPublicKey[string(public)]; found && err == nil {
+			return NewPair(slices.Concat(c.Certificates[i:i+1], c.Certificates[:i], c.Certificates[i+1:]), key), nil
 		}
 	}
 	return nil, formatError("the private key does not match the certificate")

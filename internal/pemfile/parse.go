@@ -1,11 +1,12 @@
 package pemfile
 
 import (
-	"bytes"
 	"crypto"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/asn1"
+	"errors"
+	"fmt"
 	"strings"
 
 	"github.com/certrotor/certrotor/keys"
@@ -19,6 +20,9 @@ type Contents struct {
 	Text []string
 	// Skipped counts the blocks that were passed over.
 	Skipped int
+	// LeftOut names the whole certificates that Go cannot parse, or is nil. Only
+	// [ParseBundle] leaves any out, and its caller must report them.
+	LeftOut error
 }
 
 // Parse reads every certificate and private key in data. It passes over sound
@@ -33,99 +37,98 @@ func ParseWith(provider keys.Provider, data []byte) (Contents, error) {
 }
 
 // ParseBundle is like Parse, but passes over private keys of any kind, and
-// wants at least one certificate.
+// wants at least one certificate. One that is whole but that Go refuses, such as
+// a root with a negative serial number, goes to [Contents.LeftOut].
 func ParseBundle(data []byte) (Contents, error) {
 	contents, err := parse(data, nil)
-	if err == nil && len(contents.Certificates) == 0 {
-		return Contents{}, noCertificate()
+	switch {
+	case err != nil || len(contents.Certificates) > 0:
+		return contents, err
+	case contents.LeftOut != nil:
+		return Contents{}, formatError("no usable certificate: " + contents.LeftOut.Error())
 	}
-	return contents, err
+	return Contents{}, noCertificate()
 }
 
 func noCertificate() error {
 	return formatError("no certificate: it is empty, or has no BEGIN CERTIFICATE block")
 }
 
-// parse passes over the keys if decodeKey is nil.
+// maxNamed bounds the message about certificates that are left out.
+const maxNamed = 10
+
+// parse reads a bundle if decodeKey is nil.
 func parse(data []byte, decodeKey func(block) (crypto.Signer, error)) (Contents, error) {
 	if len(data) > MaxSize {
 		return Contents{}, tooLarge()
 	}
-	if err := refuseDER(data); err != nil {
+	text, err := decodeText(data)
+	if err != nil {
 		return Contents{}, err
-	}
-	text, err := Text(data)
-	if err != nil || strings.ContainsRune(text, 0) {
-		return Contents{}, formatError("not PEM text: it has zero bytes; save it as UTF-8, or as UTF-16 with a byte-order mark")
 	}
 	blocks, outside, err := split(text)
 	if err != nil {
 		return Contents{}, err
 	}
 	contents := Contents{Text: outside}
+	var refused []error
 	for _, b := range blocks {
 		if !strings.HasSuffix(b.label, "PRIVATE KEY") {
-			err = contents.add(b)
+			err = contents.add(b, len(blocks) == 1)
 		} else if decodeKey != nil {
 			var key crypto.Signer
 			key, err = decodeKey(b)
 			contents.Keys = append(contents.Keys, key)
 		}
+		if err != nil && decodeKey == nil && isWholeCertificate(b) {
+			refused, err = append(refused, err), nil
+		}
 		if err != nil {
 			return Contents{}, err
 		}
 	}
+	if len(refused) > maxNamed {
+		refused = append(refused[:maxNamed], fmt.Errorf("and %d more", len(refused)-maxNamed))
+	}
+	contents.LeftOut = errors.Join(refused...)
 	contents.Skipped = len(blocks) - len(contents.Certificates) - len(contents.Keys)
 	return contents, nil
 }
 
-func (c *Contents) add(b block) error {
-	switch {
-	case b.label == "CERTIFICATE" || b.label == "X509 CERTIFICATE":
-		cert, err := x509.ParseCertificate(b.der)
-		if err != nil {
-			return lineError(b.line, "the certificate is damaged: "+err.Error())
-		}
-		c.Certificates = append(c.Certificates, cert)
-	case b.label == "PKCS7" || b.label == "CMS":
-		return foreign(lineError(b.line, "this is PKCS #7; convert it with: openssl pkcs7 -print_certs -in FILE -out certs.pem"))
-	case b.label == "TRUSTED CERTIFICATE":
-		return foreign(lineError(b.line, "the certificate has OpenSSL trust settings; drop them with: openssl x509 -in FILE -out cert.pem"))
-	case strings.HasSuffix(b.label, "CERTIFICATE"):
-		return lineError(b.line, "the certificate has an unknown label; it should be BEGIN CERTIFICATE")
+func (c *Contents) add(b block, onlyBlock bool) error {
+	if err := refuseBlock(b, onlyBlock); err != nil || !b.isCertificate() {
+		return err
 	}
-	return nil
-}
-
-// refuseDER names the binary formats that people bring in place of PEM.
-func refuseDER(data []byte) error {
-	var outer asn1.RawValue
-	if _, err := asn1.Unmarshal(data, &outer); err != nil || outer.Tag != asn1.TagSequence {
+	cert, err := x509.ParseCertificate(b.der)
+	if err == nil {
+		c.Certificates = append(c.Certificates, cert)
 		return nil
 	}
-	if _, err := x509.ParseCertificates(data); err == nil {
-		return foreign(formatError("a certificate in DER, not PEM; convert it with: openssl x509 -inform DER -in FILE -out cert.pem"))
+	if subject, rest, ok := outline(b.der); ok && len(rest) == 0 {
+		return lineError(b.line, fmt.Sprintf("Go cannot parse the certificate %.200q: %v", subject, err))
 	}
-	const version3 = "\x02\x01\x03"
-	switch {
-	case parseKey(data) != nil:
-		return foreign(formatError("a private key in DER, not PEM; convert it with: openssl pkey -inform DER -in FILE -out key.pem"))
-	case isEncryptedKey(data):
-		return foreign(formatError("an encrypted private key in DER; convert it with: openssl pkey -inform DER -in FILE -out plain.key"))
-	case bytes.HasPrefix(outer.Bytes, []byte(version3)):
-		return foreign(formatError("a PKCS #12 archive, not PEM; convert it with: openssl pkcs12 -nodes -in FILE -out pair.pem"))
-	case bytes.HasPrefix(outer.Bytes, []byte{asn1.TagOID}):
-		return foreign(formatError("PKCS #7 in DER, not PEM; convert it with: openssl pkcs7 -inform DER -print_certs -in FILE -out certs.pem"))
-	}
-	return nil
+	return lineError(b.line, "the certificate is damaged: "+err.Error())
 }
 
-// isEncryptedKey looks for the shape of PKCS #8: an algorithm, then the secret.
-func isEncryptedKey(der []byte) bool {
-	var key struct {
-		Algorithm pkix.AlgorithmIdentifier
-		Secret    []byte
+func (b block) isCertificate() bool { return b.label == "CERTIFICATE" || b.label == "X509 CERTIFICATE" }
+
+func isWholeCertificate(b block) bool {
+	_, rest, ok := outline(b.der)
+	return b.isCertificate() && ok && len(rest) == 0
+}
+
+// outline reads a certificate's structure without judging its fields.
+func outline(der []byte) (subject string, rest []byte, ok bool) {
+	var cert struct {
+		Signed struct {
+			Version                                           int `asn1:"optional,explicit,tag:0"`
+			Serial, Algorithm, Issuer, Validity, Subject, Key asn1.RawValue
+		}
+		Algorithm asn1.RawValue
+		Signature asn1.BitString
 	}
-	_, err := asn1.Unmarshal(der, &key)
-	return err == nil
+	rest, err := asn1.Unmarshal(der, &cert)
+	var name pkix.RDNSequence
+	_, _ = asn1.Unmarshal(cert.Signed.Subject.FullBytes, &name)
+	return name.String(), rest, err == nil
 }

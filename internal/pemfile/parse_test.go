@@ -119,7 +119,7 @@ func TestNoDamageLosesACertificateSilently(t *testing.T) {
 	a, b := string(testpki.NewCA("a").Cert), string(testpki.NewCA("b").Cert)
 	check := func(text string) {
 		t.Helper()
-		if got, err := pemfile.ParseBundle([]byte(text)); err == nil && len(got.Certificates) != 2 {
+		if got, err := pemfile.ParseBundle([]byte(text)); err == nil && len(got.Certificates) != 2 && got.LeftOut == nil {
 			t.Fatalf("%d certificates in:\n%s", len(got.Certificates), text)
 		}
 	}
@@ -148,7 +148,8 @@ func FuzzParse(f *testing.F) {
 		contents, err := pemfile.Parse(data)
 		if err != nil {
 			quoted := func(word string) bool { return len(word) >= 24 && strings.Contains(err.Error(), word) }
-			if _, ok := errors.AsType[*pemfile.FormatError](err); !ok || slices.ContainsFunc(strings.Fields(string(data)), quoted) {
+			_, isKeyError := errors.AsType[*pemfile.KeyError](err)
+			if _, ok := errors.AsType[*pemfile.FormatError](err); !ok && !isKeyError || slices.ContainsFunc(strings.Fields(string(data)), quoted) {
 				t.Fatalf("the error is of the wrong type, or quotes the input: %v", err)
 			}
 			return
