@@ -75,7 +75,7 @@ func Start(t testing.TB, options Options) *Cluster {
 		"--etcd-servers", etcd, "--bind-address", host, "--advertise-address", host, "--secure-port", port,
 		"--endpoint-reconciler-type", "none", "--service-cluster-ip-range", "127.100.0.0/24",
 		"--tls-cert-file", c.write("api.crt", serving.Cert), "--tls-private-key-file", c.write("api.key", serving.Key),
-		"--client-ca-file", caFile, "--enable-bootstrap-token-auth",
+		"--client-ca-file", c.write("client-ca.crt", c.CA.Cert), "--enable-bootstrap-token-auth",
 		"--token-auth-file", c.write("tokens.csv", []byte(admin+",admin,1,system:masters\n"+controller+",controller,2,system:masters\n")),
 		"--authorization-mode", "Node,RBAC", "--enable-admission-plugins", "NodeRestriction",
 		"--service-account-issuer", "https://localhost",
@@ -86,8 +86,9 @@ func Start(t testing.TB, options Options) *Cluster {
 	c.awaitAPIServer()
 
 	c.start("kube-controller-manager", "--kubeconfig", c.Kubeconfig("controller", controller), "--secure-port", "0",
-		"--leader-elect=false", "--controllers", "csrsigning,csrapproving,csrcleaner,root-ca-cert-publisher",
-		"--root-ca-file", caFile, "--cluster-signing-cert-file", caFile, "--cluster-signing-key-file", c.write("ca.key", c.CA.Key),
+		"--leader-elect=false", "--controllers", "csrsigning,csrapproving,csrcleaner,root-ca-cert-publisher,serviceaccount-token",
+		"--service-account-private-key-file", accountKeyFile,
+		"--root-ca-file", caFile, "--cluster-signing-cert-file", c.write("signer.crt", c.CA.Cert), "--cluster-signing-key-file", c.write("signer.key", c.CA.Key),
 		"--cluster-signing-duration", cmp.Or(options.SigningDuration, 365*24*time.Hour).String(),
 		"--kube-api-qps", "1000", "--kube-api-burst", "2000")
 	Await(t, "kube-controller-manager", func() bool {
