@@ -1,0 +1,147 @@
+// Package connpool carries API requests while the client certificate, the CAs or
+// the server change. Each change gets new connections, and running requests
+// finish on the old ones.
+package connpool
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync"
+	"time"
+
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/client-go/rest"
+)
+
+// ConnectTimeout bounds a dial, a handshake and the answer to a ping.
+const ConnectTimeout = 10 * time.Second
+
+// A Target is one server under one identity. Its pointers are compared, not what they point to.
+type Target struct {
+	Config *rest.Config
+	// Certificate, if not nil, is presented in place of Config's.
+	Certificate *tls.Certificate
+}
+
+// A Transport sends each request to the Target of that moment.
+type Transport struct {
+	// origin is the server that requests are addressed to.
+	origin *url.URL
+	target func() Target
+	dial   func(ctx context.Context, network, address string) (net.Conn, error)
+
+	mu   sync.Mutex
+	pool *pool
+}
+
+// New checks the first Target, and sends nothing. The dial function may be nil.
+func New(target func() Target, dial func(ctx context.Context, network, address string) (net.Conn, error)) (*Transport, error) {
+	if dial == nil {
+		dial = (&net.Dialer{Timeout: ConnectTimeout}).DialContext
+	}
+	t := &Transport{target: target, dial: dial}
+	first, err := t.current()
+	if err != nil {
+		return nil, err
+	}
+	t.origin = first.server
+	return t, nil
+}
+
+// RoundTrip implements [http.RoundTripper].
+func (t *Transport) RoundTrip(request *http.Request) (*http.Response, error) {
+	return t.send(request, func(p *pool) (http.RoundTripper, error) { return p.authenticated, nil })
+}
+
+func (t *Transport) send(request *http.Request, pick func(*pool) (http.RoundTripper, error)) (*http.Response, error) {
+	var next http.RoundTripper
+	p, err := t.current()
+	if err == nil {
+		next, err = pick(p)
+	}
+	if err != nil {
+		if request.Body != nil {
+			_ = request.Body.Close()
+		}
+		return nil, err
+	}
+	response, err := next.RoundTrip(t.redirect(request, p.server))
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
+		p.outdated.Store(true) // Its CA file may have changed.
+	}
+	return response, err
+}
+
+func (t *Transport) current() (*pool, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	target := t.target()
+	if old := t.pool; old != nil {
+		if old.Target == target && !old.outdated.Load() {
+			return old, nil
+		}
+		old.transport.CloseIdleConnections()
+	}
+	var err error
+	t.pool, err = newPool(target, t.dial)
+	return t.pool, err
+}
+
+func (t *Transport) redirect(request *http.Request, server *url.URL) *http.Request {
+	if request.URL.Host != t.origin.Host || *server == *t.origin {
+		return request
+	}
+	moved := request.Clone(request.Context())
+	below := strings.TrimPrefix(request.URL.Path, strings.TrimSuffix(t.origin.Path, "/"))
+	moved.Host, moved.URL.Scheme, moved.URL.Host = "", server.Scheme, server.Host
+	moved.URL.Path, moved.URL.RawPath = strings.TrimSuffix(server.Path, "/")+below, ""
+	return moved
+}
+
+// CloseIdleConnections is what [http.Client.CloseIdleConnections] calls.
+func (t *Transport) CloseIdleConnections() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.pool != nil {
+		t.pool.transport.CloseIdleConnections()
+	}
+}
+
+// Install makes config send through t, exec and port-forward included. For those
+// client-go ignores Transport: it builds an upgrader from the TLS fields and
+// Proxy, and passes it to WrapTransport.
+func (t *Transport) Install(config *rest.Config) {
+	config.Host, config.Transport, config.Dial = t.origin.String(), t, nil
+	// With no TLS field set, an upgrader would have no tls.Config to fill in.
+	config.TLSClientConfig = rest.TLSClientConfig{NextProtos: []string{"http/1.1"}}
+	config.Proxy = func(request *http.Request) (*url.URL, error) { return proxyOf(t.target().Config)(request) }
+	outer := config.WrapTransport
+	config.WrapTransport = func(next http.RoundTripper) http.RoundTripper {
+		if holder, isUpgrader := next.(utilnet.TLSClientConfigHolder); isUpgrader && holder.TLSClientConfig() != nil {
+			return upgrader{t, next, holder.TLSClientConfig()}
+		}
+		return next
+	}
+	config.Wrap(outer)
+}
+
+// An upgrader opens one connection at a time, so its TLS settings can be changed before each.
+type upgrader struct {
+	transport *Transport
+	next      http.RoundTripper
+	tls       *tls.Config
+}
+
+func (u upgrader) RoundTrip(request *http.Request) (*http.Response, error) {
+	return u.transport.send(request, func(p *pool) (http.RoundTripper, error) {
+		from := p.transport.TLSClientConfig
+		u.tls.RootCAs, u.tls.ServerName, u.tls.InsecureSkipVerify = from.RootCAs, from.ServerName, from.InsecureSkipVerify
+		u.tls.GetClientCertificate = from.GetClientCertificate
+		return rest.HTTPWrappersForConfig(p.Config, u.next)
+	})
+}
