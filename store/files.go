@@ -4,8 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"sync"
+	"time"
+
+	"github.com/certrotor/certrotor/store/internal/format"
 
 	"github.com/certrotor/certrotor/internal/disk"
 )
@@ -29,13 +31,14 @@ func Open(config Config) (*Files, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	f := &Files{config: config, lock: disk.NewLock(filepath.Join(config.Dir, "."+config.Prefix+".lock")), links: disk.HasSymlinks}
-	if err := f.claim(); errors.Is(err, disk.ErrLocked) {
-		return nil, fmt.Errorf("another process already keeps %q in %s; stop it, or use another folder", config.Prefix, config.Dir)
+	f := &Files{config: config, lock: disk.NewLock(config.lockPath()), links: disk.HasSymlinks}
+	if err := f.claim(); errors.Is(err, ErrLocked) {
+		return nil, err
 	} else if err != nil {
 		return nil, fmt.Errorf("%w; name a folder that this user can write", err)
 	}
 	f.removeLeftovers()
+	f.finishSave()
 	return f, nil
 }
 
@@ -44,15 +47,29 @@ func (f *Files) claim() error {
 	if err := os.MkdirAll(f.config.Dir, 0o755); err != nil {
 		return err
 	}
-	return f.lock.Hold()
+	err := f.lock.Hold()
+	if errors.Is(err, disk.ErrLocked) {
+		return fmt.Errorf("%w %q in %s; stop it, or use another folder", ErrLocked, f.config.Prefix, f.config.Dir)
+	}
+	return err
 }
 
-// Close releases the lock.
+// Close releases the lock. If a write hangs, it returns an error after a second,
+// and the lock goes when that write ends.
 func (f *Files) Close() error {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.closed = true
-	return f.lock.Release()
+	released := make(chan error, 1)
+	go func() {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		f.closed = true
+		released <- f.lock.Release()
+	}()
+	select {
+	case err := <-released:
+		return err
+	case <-time.After(time.Second):
+		return fmt.Errorf("a write to %s has not ended", f.config.Dir)
+	}
 }
 
 // SavePending replaces the pending request. Nil removes it.
@@ -61,7 +78,7 @@ func (f *Files) SavePending(pending *Pending) error {
 		if pending == nil {
 			return f.disk.Remove(f.config.pendingPath())
 		}
-		data, err := encodePending(*pending)
+		data, err := format.EncodePending(f.config.Keys, pending.Key, format.Note{Request: pending.Name, Since: pending.Since})
 		if err != nil {
 			return err
 		}
@@ -83,13 +100,8 @@ func (f *Files) write(change func() error) error {
 
 // removeLeftovers deletes the temporary files of a writer that was killed, which may hold keys.
 func (f *Files) removeLeftovers() {
-	entries, _ := os.ReadDir(f.config.Dir)
-	for _, entry := range entries {
-		intended, isTemporary := disk.Leftover(entry.Name())
+	disk.RemoveLeftoversIn(f.config.Dir, func(intended string) bool {
 		_, isGeneration := f.config.generationDate(intended)
-		path := filepath.Join(f.config.Dir, intended)
-		if isTemporary && (isGeneration || path == f.config.CurrentPath() || path == f.config.pendingPath()) {
-			_ = f.disk.Remove(filepath.Join(f.config.Dir, entry.Name()))
-		}
-	}
+		return isGeneration || intended == f.config.Prefix+currentSuffix || intended == f.config.Prefix+pendingSuffix
+	})
 }

@@ -2,6 +2,7 @@ package store_test
 
 import (
 	"crypto/tls"
+	"errors"
 	"os"
 	"slices"
 	"strings"
@@ -79,7 +80,7 @@ func TestWhatCouldNotBeLoadedIsNotSaved(t *testing.T) {
 func TestSecondWriterIsRefusedAndReadersAreNot(t *testing.T) {
 	f := newFolder(t, disk.HasSymlinks)
 	pair := f.rotate()
-	if _, err := store.Open(f.Config); err == nil || !strings.Contains(err.Error(), `already keeps "server"`) {
+	if _, err := store.Open(f.Config); !errors.Is(err, store.ErrLocked) || !strings.Contains(err.Error(), `"server"`) {
 		t.Fatalf("got %v", err)
 	}
 	check(t, testpki.Must(store.Open(store.Config{Dir: f.Dir, Prefix: "client"})).Close())

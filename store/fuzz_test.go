@@ -3,6 +3,7 @@ package store_test
 import (
 	"crypto"
 	"crypto/tls"
+	"errors"
 	"os"
 	"slices"
 	"testing"
@@ -21,7 +22,7 @@ func openForFuzzing(f *testing.F) (store.Config, *store.Files) {
 	return config, files
 }
 
-// Whatever a file holds, it is a sound pair or damage, and never an error.
+// Whatever a file holds, it is a sound pair, damage, or a key of another kind.
 func FuzzRead(f *testing.F) {
 	config, files := openForFuzzing(f)
 	pendingPath := config.Dir + "/server-pending.key"
@@ -39,6 +40,9 @@ func FuzzRead(f *testing.F) {
 		testfiles.Write(config.CurrentPath(), data)
 		testfiles.Write(pendingPath, data)
 		state, err := store.Read(config)
+		if _, otherKind := errors.AsType[*pemfile.KeyError](err); otherKind {
+			return
+		}
 		check(t, err)
 		if state.Current == nil && state.Damage == nil {
 			t.Error("neither a pair nor damage")

@@ -126,8 +126,8 @@ func TestEachFileIsFlushedBeforeItsRenameAndTheFolderAfter(t *testing.T) {
 		var steps []string
 		f.Intercept(func(operation string) error { steps = append(steps, operation); return nil })
 		f.rotate()
-		const file = "create, chmod, write, sync, rename, sync folder"
-		want := map[bool]string{false: file + ", " + file, true: file + ", symlink, rename, sync folder"}[f.links]
+		const file = "create, chmod, write, sync, rename"
+		want := map[bool]string{false: file + ", " + file + ", sync folder", true: file + ", symlink, rename, sync folder"}[f.links]
 		if got := strings.Join(steps, ", "); got != want {
 			t.Errorf("got %s", got)
 		}

@@ -9,6 +9,18 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/certrotor/certrotor/keys"
+)
+
+// Each file's name is the prefix and one of these.
+const (
+	currentSuffix    = "-current.pem"
+	updatedSuffix    = "-updated.pem"
+	generationSuffix = "-2006-01-02-15-04-05.pem"
+	pendingSuffix    = "-pending.key"
+	certSuffix       = ".crt"
+	keySuffix        = ".key"
 )
 
 // Config names one certificate's files.
@@ -20,6 +32,8 @@ type Config struct {
 	CertFile, KeyFile string
 	// Keep is the number of generations to keep, the current one included. Zero means three.
 	Keep int
+	// Keys encodes and decodes keys that are not plain ones. Give it the manager's Config.Keys.
+	Keys keys.Provider
 }
 
 func (c Config) validate() error {
@@ -37,16 +51,16 @@ func (c Config) validate() error {
 }
 
 // CurrentPath is the file that other programs read: the chain, then the key.
-func (c Config) CurrentPath() string { return c.path("-current.pem") }
+func (c Config) CurrentPath() string { return c.path(currentSuffix) }
 
-func (c Config) pendingPath() string { return c.path("-pending.key") }
+func (c Config) pendingPath() string { return c.path(pendingSuffix) }
+
+func (c Config) lockPath() string { return filepath.Join(c.Dir, "."+c.Prefix+".lock") }
 
 // updatedPath is a link that the kubelet leaves when its update is interrupted.
-func (c Config) updatedPath() string { return c.path("-updated.pem") }
+func (c Config) updatedPath() string { return c.path(updatedSuffix) }
 
 func (c Config) path(suffix string) string { return filepath.Join(c.Dir, c.Prefix+suffix) }
-
-const generationSuffix = "-2006-01-02-15-04-05.pem"
 
 func (c Config) generationPath(date time.Time) string { return c.path(date.Format(generationSuffix)) }
 

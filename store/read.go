@@ -6,6 +6,8 @@ import (
 	"io/fs"
 	"syscall"
 
+	"github.com/certrotor/certrotor/store/internal/format"
+
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
@@ -43,19 +45,22 @@ func (c Config) survey() (survey, error) {
 			return survey{}, err
 		}
 	}
-	for _, files := range [][2]string{{c.CertFile, c.KeyFile}, {c.path(".crt"), c.path(".key")}} {
+	for _, files := range [][2]string{{c.CertFile, c.KeyFile}, {c.path(certSuffix), c.path(keySuffix)}} {
 		if s.Current == nil && files[0] != "" && exists(files[0]) && exists(files[1]) {
 			pair, err := pemfile.LoadPair(files[0], files[1])
 			if err == nil {
 				s.Current, s.source = &Entry{Pair: pair}, files[0]
-			} else if !s.passOver(err) {
+			} else if err := s.passOver(err); err != nil {
 				return survey{}, err
 			}
 		}
 	}
-	pending, err := readPending(c.pendingPath())
-	if s.Pending = pending; err != nil && !errors.Is(err, fs.ErrNotExist) && !s.passOver(err, c.pendingPath()) {
-		return survey{}, err
+	var err error
+	s.Pending, err = c.readPending()
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if err := s.passOver(err, c.pendingPath()); err != nil {
+			return survey{}, err
+		}
 	}
 	// A kill can fall between saving a certificate and removing its pending key.
 	if s.Pending != nil && s.Current != nil && pemfile.SameKey(s.Current.Pair.Leaf.PublicKey, s.Pending.Key.Public()) {
@@ -66,40 +71,36 @@ func (c Config) survey() (survey, error) {
 
 func (c Config) loadLinked(s *survey) error {
 	first := c.resolve(s.link)
-	if err := s.try(first); err != nil || s.Current != nil {
+	if err := s.try(c, first); err != nil || s.Current != nil {
 		return err
 	}
 	dates, err := c.generations()
 	for _, date := range dates {
 		if path := c.generationPath(date); path != first && err == nil && s.Current == nil {
-			err = s.try(path)
+			err = s.try(c, path)
 		}
 	}
 	return err
 }
 
-func (s *survey) try(path string) error {
-	entry, err := readEntry(path)
+func (s *survey) try(c Config, path string) error {
+	entry, err := c.readEntry(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = fmt.Errorf("%s leads to no file: %w", path, fs.ErrNotExist)
 	}
-	if err == nil {
-		s.Current, s.source = entry, path
-	} else if !s.passOver(err, path) {
-		return err
+	if err != nil {
+		return s.passOver(err, path)
 	}
+	s.Current, s.source = entry, path
 	return nil
 }
 
-// passOver records err if it is damage. A missing permission is not: the file
-// may be sound, and a new request would hide the mistake.
-func (s *survey) passOver(err error, ours ...string) bool {
-	_, malformed := errors.AsType[*pemfile.FormatError](err)
-	for _, damage := range []error{fs.ErrNotExist, errNoPending, syscall.ELOOP, syscall.EIO} {
-		malformed = malformed || errors.Is(err, damage)
+// passOver records err if it is damage, and else returns it. A missing permission or
+// an unknown kind of key is no damage: the file may be sound, and a new request would hide the mistake.
+func (s *survey) passOver(err error, ours ...string) error {
+	if !format.IsDamage(err) && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ELOOP) && !errors.Is(err, syscall.EIO) {
+		return err
 	}
-	if malformed {
-		s.Damage, s.damaged = errors.Join(s.Damage, err), append(s.damaged, ours...)
-	}
-	return malformed
+	s.Damage, s.damaged = errors.Join(s.Damage, err), append(s.damaged, ours...)
+	return nil
 }

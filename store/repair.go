@@ -44,8 +44,10 @@ func (f *Files) setAside(path string, replaceable bool) error {
 	}
 	// A current file stays until it is replaced. Were it missing after a kill,
 	// the next start would not look for the good generation.
-	if replaceable && path == f.config.CurrentPath() && f.disk.Link(path, aside) == nil {
-		return nil
+	if replaceable && path == f.config.CurrentPath() {
+		if err := f.disk.Link(path, aside); err == nil {
+			return nil
+		}
 	}
 	return f.disk.Rename(path, aside)
 }

@@ -20,7 +20,7 @@ func (f *Files) Save(entry Entry) error {
 }
 
 func (f *Files) save(entry Entry) error {
-	data, err := encodeEntry(entry)
+	data, err := f.config.encodeEntry(entry)
 	if err != nil {
 		return err
 	}
@@ -39,7 +39,11 @@ func (f *Files) save(entry Entry) error {
 		}
 	}
 	generation := f.config.generationPath(date)
-	if err := f.disk.WriteFile(generation, data, keyMode); err != nil {
+	// The folder's flush after the link covers this name too. Should a power cut
+	// keep the link alone, Load falls back to the generation before.
+	writer := f.disk
+	writer.NoFolderFlush = true
+	if err := writer.WriteFile(generation, data, keyMode); err != nil {
 		return err
 	}
 	if err := f.makeCurrent(generation, data); err != nil {
@@ -48,6 +52,9 @@ func (f *Files) save(entry Entry) error {
 	// The pair is safe now. What cannot be removed goes at the next save.
 	for _, old := range dates[min(len(dates), cmp.Or(f.config.Keep, defaultKeep)-1):] {
 		_ = f.disk.Remove(f.config.generationPath(old))
+	}
+	if len(dates) > 0 {
+		f.releaseWatchers(dates[0])
 	}
 	if info, err := os.Lstat(f.config.updatedPath()); err == nil && info.Mode().Type() == fs.ModeSymlink {
 		_ = f.disk.Remove(f.config.updatedPath())
@@ -62,4 +69,28 @@ func (f *Files) makeCurrent(generation string, data []byte) error {
 		return f.disk.Symlink(filepath.Base(generation), f.config.CurrentPath())
 	}
 	return f.disk.WriteFile(f.config.CurrentPath(), data, keyMode)
+}
+
+// releaseWatchers replaces an old generation with a copy of itself. Kubernetes' servers
+// watch the file that the link led to, and follow the link again only when that file goes.
+func (f *Files) releaseWatchers(date time.Time) {
+	path := f.config.generationPath(date)
+	if data, err := pemfile.ReadFile(path); err == nil && f.links {
+		writer := f.disk
+		writer.NoFolderFlush = true
+		_ = writer.WriteFile(path, data, keyMode)
+	}
+}
+
+// finishSave makes up for a kill just before releaseWatchers.
+func (f *Files) finishSave() {
+	dates, _ := f.config.generations()
+	if len(dates) < 2 {
+		return
+	}
+	newest, newestErr := os.Stat(f.config.generationPath(dates[0]))
+	previous, previousErr := os.Stat(f.config.generationPath(dates[1]))
+	if newestErr == nil && previousErr == nil && !previous.ModTime().After(newest.ModTime()) {
+		f.releaseWatchers(dates[1])
+	}
 }

@@ -7,8 +7,17 @@ package store
 import (
 	"crypto"
 	"crypto/tls"
+	"errors"
 	"sync"
 	"time"
+)
+
+var (
+	// ErrLocked is what [Open] wraps when another process keeps the certificate.
+	ErrLocked = errors.New("another process already keeps the certificate")
+	// ErrConflict is what a store that replicas share wraps when it has changed
+	// since its last Load. A manager then loads it, and decides again.
+	ErrConflict = errors.New("it has changed since it was read")
 )
 
 // State is what a store holds.

@@ -21,6 +21,8 @@ type Writer struct {
 	Group *int
 	// Volatile skips the flushes, for files that need not survive a power cut.
 	Volatile bool
+	// NoFolderFlush leaves it to a later write in the same folder to make a new name durable.
+	NoFolderFlush bool
 }
 
 func (w Writer) do(operation string, run func() error) error {
@@ -68,7 +70,7 @@ func (w Writer) Symlink(target, path string) error {
 
 // Rename moves a file within its folder, over any that is there.
 func (w Writer) Rename(from, to string) error {
-	if err := w.do("rename", func() error { return rename(from, to) }); err != nil || w.Volatile {
+	if err := w.do("rename", func() error { return rename(from, to) }); err != nil || w.Volatile || w.NoFolderFlush {
 		return err
 	}
 	return w.do("sync folder", func() error { return syncFolder(filepath.Dir(to)) })
@@ -113,4 +115,34 @@ func Leftover(name string) (intended string, ok bool) {
 	name, hidden := strings.CutPrefix(name, ".")
 	intended, _, marked := strings.Cut(name, tempMark)
 	return intended, hidden && marked
+}
+
+// RemoveLeftovers deletes the temporary files that killed writers of path left. Only its one writer may call it.
+func RemoveLeftovers(path string) {
+	RemoveLeftoversIn(filepath.Dir(path), func(intended string) bool { return intended == filepath.Base(path) })
+}
+
+// RemoveLeftoversIn is like RemoveLeftovers, for the names in dir that ours picks.
+func RemoveLeftoversIn(dir string, ours func(intended string) bool) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if intended, ok := Leftover(entry.Name()); ok && ours(intended) {
+			_ = os.Remove(filepath.Join(dir, entry.Name()))
+		}
+	}
+}
+
+// MkdirAll makes the folders that are missing with mode 0755, whatever the
+// umask, which leaves it to each file's mode who reads it.
+func MkdirAll(path string) error {
+	path = filepath.Clean(path)
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) && filepath.Dir(path) != path {
+		if err := MkdirAll(filepath.Dir(path)); err != nil {
+			return err
+		}
+		if err := os.Mkdir(path, 0o755); err == nil {
+			return os.Chmod(path, 0o755)
+		}
+	}
+	return os.MkdirAll(path, 0o755) // This names what is in the way.
 }
