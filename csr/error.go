@@ -18,6 +18,9 @@ const (
 	Deleted Outcome = "deleted"
 	// Foreign means that someone else's request has this one's name.
 	Foreign Outcome = "foreign"
+	// Renamed means that the Client filed the request under another name, as with
+	// GenerateName, where it could not be found again. Use [Spec.NamePrefix].
+	Renamed Outcome = "renamed"
 	// BadAnswer means that what the signer returned cannot be used.
 	BadAnswer Outcome = "bad_answer"
 )

@@ -55,6 +55,9 @@ func (r *Request) Obtain(ctx context.Context, client Client, progress func(Stage
 	if err != nil && !apierrors.IsAlreadyExists(err) {
 		return nil, fmt.Errorf("create request %s: %w", r.name, err)
 	}
+	if err == nil && created.Name != r.name {
+		return nil, &Error{Request: r.name, Outcome: Renamed, Message: "the client filed it as " + created.Name + "; set Spec.NamePrefix in place of GenerateName"}
+	}
 	if err == nil {
 		// Admission may have edited the spec, and that does not make it someone else's.
 		ours, stream.After = created, created.ResourceVersion

@@ -7,12 +7,14 @@ package csr
 
 import (
 	"bytes"
+	"cmp"
 	"crypto"
 	"crypto/rand"
 	"crypto/sha256"
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -47,11 +49,18 @@ func New(key crypto.Signer, spec Spec, template Template) (*Request, error) {
 	if err != nil {
 		return nil, err
 	}
-	spec.Usages = spec.UsagesFor(key.Public())
-	// An upgrade finds its pending request by this hash, so the input must never change.
-	sum := sha256.Sum256(fmt.Appendf(nil, "%x %q %q %d %q", public, spec.SignerName, spec.Usages, int64(spec.Lifetime.Seconds()), template.Names()))
-	return &Request{name: fmt.Sprintf("%s-%x", readableName(template), sum[:8]), key: key, spec: spec, template: template}, nil
+	spec.Usages, spec.Labels, spec.Annotations = spec.UsagesFor(key.Public()), maps.Clone(spec.Labels), maps.Clone(spec.Annotations)
+	// An upgrade finds its pending request by this hash, so a request's input must never change.
+	input := fmt.Appendf(nil, "%x %q %q %d %q", public, spec.SignerName, spec.Usages, int64(spec.Lifetime.Seconds()), template.Names())
+	if len(spec.Labels)+len(spec.Annotations) > 0 {
+		input = fmt.Appendf(input, " %q %q", spec.Labels, spec.Annotations)
+	}
+	sum := sha256.Sum256(input)
+	name := fmt.Sprintf("%s%x", cmp.Or(spec.NamePrefix, readableName(template)+"-"), sum[:hashBytes])
+	return &Request{name: name, key: key, spec: spec, template: template}, nil
 }
+
+const hashBytes = 8
 
 // Name is the object's name, such as certrotor-node-1-5f0c9e1ab37d2c44. It is safe in a shell.
 func (r *Request) Name() string { return r.name }
@@ -70,12 +79,13 @@ func (r *Request) object() (*certv1.CertificateSigningRequest, error) {
 	t := r.template
 	der, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{
 		Subject: t.Subject, DNSNames: t.DNSNames, IPAddresses: t.IPAddresses, URIs: t.URIs, EmailAddresses: t.EmailAddresses,
+		RawSubject: t.RawSubject, ExtraExtensions: t.ExtraExtensions,
 	}, r.key)
 	if err != nil {
 		return nil, fmt.Errorf("build request %s: %w", r.name, err)
 	}
 	object := &certv1.CertificateSigningRequest{
-		ObjectMeta: metav1.ObjectMeta{Name: r.name},
+		ObjectMeta: metav1.ObjectMeta{Name: r.name, Labels: r.spec.Labels, Annotations: r.spec.Annotations},
 		Spec: certv1.CertificateSigningRequestSpec{
 			Request:    pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE REQUEST", Bytes: der}),
 			SignerName: r.spec.SignerName, Usages: r.spec.Usages,

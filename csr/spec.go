@@ -3,10 +3,17 @@ package csr
 import (
 	"crypto"
 	"crypto/rsa"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 	"time"
+
+	apivalidation "k8s.io/apimachinery/pkg/api/validation"
+	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
 
 	certv1 "k8s.io/api/certificates/v1"
 
@@ -17,11 +24,20 @@ import (
 type Spec struct {
 	// SignerName is a domain and a path, such as kubernetes.io/kubelet-serving.
 	SignerName string
-	// Usages may be empty for a built-in signer. Digital signature is always
-	// asked for, and key encipherment exactly when the key is RSA.
+	// Usages may be empty for a built-in signer. Digital signature is added, and
+	// key encipherment exactly when the key is RSA, unless ExactUsages is set.
 	Usages []certv1.KeyUsage
-	// Lifetime is a wish, of at least ten minutes. Zero leaves it to the signer.
+	// ExactUsages asks for Usages as they are, for an approver that compares the set.
+	ExactUsages bool
+	// Lifetime is the one to ask for, of at least ten minutes. Zero leaves it to the signer.
 	Lifetime time.Duration
+
+	// Labels and Annotations go on the request object, for approvers to select on.
+	// Other ones make another request, so keep them the same across restarts.
+	Labels, Annotations map[string]string
+	// NamePrefix starts the object's name, as a GenerateName would, and a hash follows it.
+	// The default is "certrotor-" and the common name.
+	NamePrefix string
 }
 
 // Validate reports what the API server would refuse.
@@ -32,11 +48,17 @@ func (s Spec) Validate() error {
 		return fmt.Errorf("signer name %q is not a domain and a path in lower case, such as %s", s.SignerName, certv1.KubeletServingSignerName)
 	case s.Lifetime != 0 && (s.Lifetime < shortest || s.Lifetime > longest):
 		return fmt.Errorf("lifetime %v is out of the API's range; ask for 10 minutes to 68 years", s.Lifetime)
+	case s.ExactUsages && len(s.Usages) == 0:
+		return errors.New("exact usages are asked for, but none is named")
+	case len(validation.IsDNS1123Subdomain(s.NamePrefix+strings.Repeat("0", 2*hashBytes))) > 0:
+		return fmt.Errorf("the name prefix %q cannot start an object's name; use up to 237 lower-case letters, digits, dashes and dots", s.NamePrefix)
 	case len(s.purposes()) == 0:
 		return fmt.Errorf("signer %q has no default usage; name one, such as %q", s.SignerName, certv1.UsageServerAuth)
 	}
 	_, _, err := csrobject.Usages(s.Usages)
-	return err
+	problems := append(metavalidation.ValidateLabels(s.Labels, field.NewPath("labels")),
+		apivalidation.ValidateAnnotations(s.Annotations, field.NewPath("annotations"))...)
+	return errors.Join(err, problems.ToAggregate())
 }
 
 func (s Spec) purposes() []certv1.KeyUsage {
@@ -51,8 +73,18 @@ func (s Spec) purposes() []certv1.KeyUsage {
 	return nil
 }
 
-// UsagesFor returns the usages that a request with this key asks for, sorted.
+// UsagesFor returns the usages that a request with this key asks for, each once.
+// They are sorted, unless they are exact.
 func (s Spec) UsagesFor(key crypto.PublicKey) []certv1.KeyUsage {
+	if s.ExactUsages {
+		var usages []certv1.KeyUsage
+		for _, usage := range s.Usages {
+			if !slices.Contains(usages, usage) { // The API refuses a repeat.
+				usages = append(usages, usage)
+			}
+		}
+		return usages
+	}
 	usages := slices.DeleteFunc(slices.Clone(s.purposes()), func(u certv1.KeyUsage) bool { return u == certv1.UsageKeyEncipherment })
 	usages = append(usages, certv1.UsageDigitalSignature)
 	if _, isRSA := key.(*rsa.PublicKey); isRSA {

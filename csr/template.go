@@ -2,9 +2,10 @@ package csr
 
 import (
 	"bytes"
+	"cmp"
+	"crypto/sha256"
 	"crypto/x509"
 	"crypto/x509/pkix"
-	"encoding/asn1"
 	"errors"
 	"fmt"
 	"net"
@@ -12,6 +13,8 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 
 	"github.com/certrotor/certrotor/internal/names"
 )
@@ -24,15 +27,21 @@ type Template struct {
 	IPAddresses    []net.IP
 	URIs           []*url.URL
 	EmailAddresses []string
+	// RawSubject, a DER name, is sent as it is in place of Subject.
+	RawSubject []byte
+	// ExtraExtensions are sent as they are. Signers may leave them out, as the built-in ones do.
+	ExtraExtensions []pkix.Extension
 }
 
 // Normalize returns a copy with each name once, sorted and in one spelling. It
 // reports a name that a certificate cannot hold, and a Template without any.
 func (t Template) Normalize() (Template, error) {
-	clean := Template{Subject: cloneName(t.Subject)}
-	if _, err := asn1.Marshal(clean.Subject.ToRDNSequence()); err != nil {
-		return Template{}, fmt.Errorf("a certificate cannot hold the subject %q: %w", clean.Subject, err)
+	subject, subjectErr := t.subject()
+	extensions, extensionsErr := cloneExtensions(t.ExtraExtensions)
+	if err := cmp.Or(subjectErr, extensionsErr); err != nil {
+		return Template{}, err
 	}
+	clean := Template{Subject: subject, RawSubject: slices.Clone(t.RawSubject), ExtraExtensions: extensions}
 	for _, name := range t.DNSNames {
 		if name == "" {
 			continue
@@ -85,21 +94,20 @@ func (t Template) Normalize() (Template, error) {
 }
 
 // Names lists the subject's attributes and the other names, sorted, as in
-// "CN=node-1" and "DNS:node-1.test". Templates with equal Names ask for the same.
+// "CN=node-1" and "DNS:node-1.test". A raw subject and each extra extension
+// add an entry that starts with "DER:". Templates with equal Names ask for the same.
 func (t Template) Names() []string {
-	return names.Of(&x509.Certificate{
-		Subject: t.Subject, DNSNames: t.DNSNames, IPAddresses: t.IPAddresses, URIs: t.URIs, EmailAddresses: t.EmailAddresses,
-	})
-}
-
-func cloneName(name pkix.Name) pkix.Name {
-	for _, list := range []*[]string{
-		&name.Country, &name.Organization, &name.OrganizationalUnit, &name.Locality, &name.Province, &name.StreetAddress, &name.PostalCode,
-	} {
-		*list = distinct(slices.DeleteFunc(slices.Clone(*list), func(value string) bool { return value == "" }), strings.Compare)
+	var raw []string
+	if len(t.RawSubject) > 0 {
+		t.Subject, _ = t.subject()
+		raw = append(raw, fmt.Sprintf("%ssubject:%.8x", csrobject.RawName, sha256.Sum256(t.RawSubject)))
 	}
-	name.Names, name.ExtraNames = nil, slices.Clone(name.ExtraNames)
-	return name
+	for _, e := range t.ExtraExtensions {
+		raw = append(raw, fmt.Sprintf("%s%s:%.8x", csrobject.RawName, e.Id, sha256.Sum256(fmt.Appendf(nil, "%t %x", e.Critical, e.Value))))
+	}
+	return distinct(append(raw, names.Of(&x509.Certificate{
+		Subject: t.Subject, DNSNames: t.DNSNames, IPAddresses: t.IPAddresses, URIs: t.URIs, EmailAddresses: t.EmailAddresses,
+	})...), strings.Compare)
 }
 
 func distinct[T any](list []T, compare func(a, b T) int) []T {
