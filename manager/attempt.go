@@ -21,11 +21,11 @@ type pending struct {
 	names   names.Set
 	// reason is why it was first tried in this run.
 	reason Reason
-	// filed means that the cluster may have it, and spent that it was refused.
-	filed, spent bool
-	// shelved means that it is no longer needed. It leaves the store, but is
+	// filed means that the cluster may have it, and refused that it can give no certificate.
+	filed, refused bool
+	// superseded means that it is no longer needed. It leaves the store, but is
 	// taken up again if a flapping address comes back.
-	shelved bool
+	superseded bool
 }
 
 // An attempt is one call of Obtain, in its own goroutine.
@@ -41,25 +41,26 @@ type result struct {
 	err  error
 }
 
-// pendingFits reports whether the pending request can still give what is wanted.
-func (l *loop) pendingFits() bool {
-	p := l.pending
-	if p == nil || p.spent || l.wanted == nil {
-		return false
+// recognize builds the request of a stored key, which may be nil, if that was made for what is wanted now.
+func (l *loop) recognize(p *pending) {
+	if p == nil || p.request != nil || l.wanted == nil || !l.config.couldGenerate(p.Key) {
+		return
 	}
-	if p.request == nil {
-		if request, err := csr.New(p.Key, l.config.Spec, l.orders.template); err == nil && request.Name() == p.Name {
-			p.request, p.names, l.lastAsked = request, l.wanted, l.wanted
-		}
+	if request, err := csr.New(p.Key, l.config.Spec, l.inputs.template); err == nil && request.Name() == p.Name {
+		p.request, p.names, l.lastAsked = request, l.wanted, l.wanted
 	}
-	return slices.Equal(p.names, l.wanted)
+}
+
+// fits reports whether p, which may be nil, can still give what is wanted.
+func (p *pending) fits(wanted names.Set) bool {
+	return p != nil && !p.refused && wanted != nil && slices.Equal(p.names, wanted)
 }
 
 func (l *loop) startAttempt(ctx context.Context) {
-	if !l.pendingFits() {
+	if !l.pending.fits(l.wanted) {
 		l.stopAttempt()
 		if err := l.replacePending(); err != nil {
-			l.report.failed(APIError, err)
+			l.report.failed(KeyError, err)
 			l.pace.apiFailed(l.wanted, l.now, 0)
 			l.manager.wake.Send()
 			return
@@ -73,26 +74,31 @@ func (l *loop) startAttempt(ctx context.Context) {
 	}
 	l.lastAsked = l.wanted
 	p := l.pending
-	if p.reason == "" || p.shelved {
-		p.reason, p.shelved = l.decision.reason, false
+	if p.superseded {
+		p.reason, p.superseded = "", false
+	}
+	// The key is stored before the request leaves. If the store fails or hangs, the request
+	// leaves all the same: a spare request after a crash is better than a stranded node.
+	if !l.saver.hasTried(p.Pending) {
+		return
+	}
+	if p.reason == "" {
+		p.reason = l.decision.reason
 		l.report.requesting(p, l.rejection())
 	}
-	// The key is stored before the request leaves. If the disk refuses, the request
-	// leaves all the same: a spare request after a crash is better than a stranded node.
-	l.save()
-
 	var credential *tls.Certificate
-	if !l.rejected {
+	if c := l.current; c != nil && !l.rejected && (c.shared || c.hasSubject(l.wanted)) {
 		credential = l.manager.Current()
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	a := &attempt{cancel: cancel, result: make(chan result, 1), started: l.now}
 	l.attempt = a
-	clientFor, request, wake := l.orders.clientFor, p.request, l.manager.wake
+	clientFor, request, wake := l.inputs.clientFor, p.request, l.manager.wake
 	go func() {
 		var r result
 		var client csr.Client
-		if client, r.err = clientFor(credential); r.err == nil {
+		client, r.err = clientFor(credential)
+		if r.err == nil {
 			r.pair, r.err = request.Obtain(ctx, client, func(stage csr.Stage) { a.stage.Store(&stage); wake.Send() })
 		}
 		a.result <- r
@@ -100,11 +106,11 @@ func (l *loop) startAttempt(ctx context.Context) {
 }
 
 func (l *loop) replacePending() error {
-	key, err := l.config.KeyType.Generate()
+	key, err := l.config.generateKey()
 	if err != nil {
 		return fmt.Errorf("generate a key: %w", err)
 	}
-	request, err := csr.New(key, l.config.Spec, l.orders.template)
+	request, err := csr.New(key, l.config.Spec, l.inputs.template)
 	if err != nil {
 		return err
 	}
@@ -125,7 +131,7 @@ func (l *loop) endAttempt() (reached bool) {
 	l.attempt.cancel()
 	reached = l.attempt.stage.Load() != nil
 	l.pending.filed = l.pending.filed || reached
-	l.attempt = nil
+	l.attempt, l.saver.triedPending = nil, nil // The next attempt first gives the store another chance.
 	return reached
 }
 
@@ -133,5 +139,5 @@ func (l *loop) rejection() error {
 	if !l.rejected {
 		return nil
 	}
-	return l.orders.rejection
+	return l.inputs.rejection
 }

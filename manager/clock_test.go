@@ -11,7 +11,7 @@ import (
 func TestOverdueRotationStartsWithinAMinuteOfASuspend(t *testing.T) {
 	inScene(t, func(s *scene) {
 		clock := new(steppedClock)
-		s.config.Clock = clock
+		s.config.Clock, s.config.PollInterval = clock, 0
 		s.set(func(c *fake.Config) { c.Clock = clock })
 		s.start()
 		clock.step(28 * day)
@@ -26,7 +26,7 @@ func TestWrongClockDestroysNothing(t *testing.T) {
 		t.Run(string(reason), func(t *testing.T) {
 			inScene(t, func(s *scene) {
 				clock := new(steppedClock)
-				s.config.Clock = clock
+				s.config.Clock, s.config.PollInterval = clock, 0
 				s.start()
 				good := s.Current()
 				clock.step(step)
@@ -46,7 +46,7 @@ func TestWrongClockDestroysNothing(t *testing.T) {
 func TestClockSetBackDoesNotStretchABackOff(t *testing.T) {
 	inScene(t, func(s *scene) {
 		clock := new(steppedClock)
-		s.config.Clock = clock
+		s.config.Clock, s.config.PollInterval = clock, 0
 		s.set(denying)
 		s.start()
 		s.set(func(c *fake.Config) { c.Clock = clock })
@@ -59,7 +59,7 @@ func TestClockSetBackDoesNotStretchABackOff(t *testing.T) {
 func TestBackOffUnderAWrongClockDoesNotOutlastTheCertificate(t *testing.T) {
 	inScene(t, func(s *scene) {
 		clock := new(steppedClock)
-		s.config.Clock = clock
+		s.config.Clock, s.config.PollInterval = clock, 0
 		s.start()
 		s.set(denying)
 		clock.step(2 * lifetime)

@@ -1,6 +1,7 @@
 package manager
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -15,16 +16,18 @@ import (
 const steadyAttempt = 30 * time.Second
 
 // conclude acts on the result of an attempt.
-func (l *loop) conclude(r result) {
+func (l *loop) conclude(ctx context.Context, r result) {
 	steady := l.now.Sub(l.attempt.started) >= steadyAttempt
-	if l.endAttempt() && steady {
-		l.pace.apiErrors = 0
+	reached := l.endAttempt()
+	if reached && steady {
+		l.pace.apiErrors.Reset()
 	}
 	p := l.pending
 	ended, isOutcome := errors.AsType[*csr.Error](r.err)
 	switch {
 	case r.err == nil:
 		l.receive(r.pair)
+		l.awaitSave(ctx)
 	case !isOutcome:
 		l.report.failed(APIError, r.err)
 		l.pace.apiFailed(p.names, l.now, listwatch.RetryAfter(r.err))
@@ -36,18 +39,18 @@ func (l *loop) conclude(r result) {
 	}
 }
 
-// refuse spends the pending request. Its key stays in the store until the next
+// refuse ends the pending request. Its key stays in the store until the next
 // request, so that a process in a crash loop finds the refusal and adds nothing.
 func (l *loop) refuse(cause Cause, err error) {
-	l.pending.spent = true
+	l.pending.refused = true
 	l.report.failed(cause, err)
-	l.pace.refused(l.pending.names, l.now, l.held)
+	l.pace.refused(l.pending.names, l.now, l.current)
 }
 
-// receive checks an answer and stores it. The loop then publishes it.
+// receive checks an answer, and takes it if it is no worse than the current certificate.
 func (l *loop) receive(pair *tls.Certificate) {
 	p := l.pending
-	answer, err := newHolding(store.Entry{Pair: pair, Received: l.now, Signer: l.config.Spec.SignerName, Requested: p.names}, l.config)
+	answer, err := newCertificate(store.Entry{Pair: pair, Received: l.now, Signer: l.config.Spec.SignerName, Requested: p.names}, l.config)
 	if err == nil {
 		err = answer.check(l.config.Spec, l.now)
 	}
@@ -55,29 +58,25 @@ func (l *loop) receive(pair *tls.Certificate) {
 		l.refuse(Cause(csr.BadAnswer), &csr.Error{Request: p.Name, Outcome: csr.BadAnswer, Message: err.Error()})
 		return
 	}
-	if l.held != nil && !l.rejected && l.held.beats(answer, essential(l.wanted, l.config.Spec), l.now) {
+	if l.current != nil && !l.rejected && l.current.beats(answer, essential(l.wanted, l.config.Spec), l.now) {
 		if len(answer.lacking) > 0 {
 			l.refuse(MissingNames, fmt.Errorf("%w, so the present certificate stays", answer.lackingError()))
 		}
 		// Otherwise it answers an earlier template, and can be fetched again if that comes back.
-		p.shelved = len(answer.lacking) == 0
+		p.superseded = len(answer.lacking) == 0
 		return
 	}
 
 	l.own, l.pending, l.forced = answer, nil, false
-	l.report.stored(l.keeper.keep(answer.Entry, l.now))
-	l.report.rotated(p, answer)
-	var doubts []Reason
+	l.saver.unsaved = &answer.Entry
+	l.report.rotated(p.reason, p.Name, answer)
+	var repeatReasons []Reason
 	if p.reason == Rejected || l.rejected {
-		doubts = append(doubts, Rejected)
+		repeatReasons = append(repeatReasons, Rejected)
 	}
 	if len(answer.lacking) > 0 {
-		doubts = append(doubts, Incomplete)
+		repeatReasons = append(repeatReasons, Incomplete)
 		l.report.failed(MissingNames, answer.lackingError())
 	}
-	l.pace.issued(doubts, l.now, answer)
-}
-
-func (h *holding) lackingError() error {
-	return fmt.Errorf("the signer left out %s", h.lacking)
+	l.pace.issued(repeatReasons, l.now, answer)
 }

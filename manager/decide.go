@@ -9,9 +9,11 @@ import (
 
 // facts are all that a decision rests on, besides the time.
 type facts struct {
-	held *holding
+	current *certificate
 	// wanted is nil without a template.
-	wanted    names.Set
+	wanted names.Set
+	// loaded means that the store has been read.
+	loaded    bool
 	hasClient bool
 	forced    bool
 	rejected  bool
@@ -32,13 +34,15 @@ type decision struct {
 func decide(f facts, now time.Time) decision {
 	reason := f.need(now)
 	switch {
+	case !f.loaded:
+		return decision{state: Loading, reason: reason}
 	case f.wanted == nil:
 		if reason == "" {
-			return decision{NoTemplate, reason, f.held.due}
+			return decision{NoTemplate, reason, f.current.due}
 		}
 		return decision{state: NoTemplate, reason: reason}
 	case reason == "":
-		return decision{Idle, reason, f.held.due}
+		return decision{Idle, reason, f.current.due}
 	case !f.hasClient:
 		return decision{state: NoClient, reason: reason}
 	}
@@ -52,24 +56,24 @@ func decide(f facts, now time.Time) decision {
 }
 
 func (f facts) need(now time.Time) Reason {
-	switch h := f.held; {
-	case h == nil:
+	switch c := f.current; {
+	case c == nil:
 		return Missing
-	case h.expired(now):
+	case c.expired(now):
 		return Expired
-	case startsInFuture(h.Pair.Leaf, now):
+	case startsInFuture(c.leaf, now):
 		return NotYetValid
-	case h.shared:
+	case c.shared:
 		return Bootstrapped
 	case f.rejected:
 		return Rejected
-	case h.outdated || f.wanted != nil && !slices.Equal(h.requested, f.wanted):
+	case c.outdated || f.wanted != nil && !c.wasRequested(f.wanted):
 		return Changed
 	case f.forced:
 		return Forced
-	case !now.Before(h.due):
+	case !now.Before(c.due):
 		return Due
-	case len(h.lacking) > 0:
+	case len(c.lacking) > 0:
 		return Incomplete
 	case f.resumable:
 		return Resumed

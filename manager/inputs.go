@@ -9,31 +9,32 @@ import (
 	"github.com/certrotor/certrotor/internal/names"
 )
 
-// orders are what callers have told the loop. The counters tell it what is new.
-type orders struct {
+// inputs are what callers have told the loop. The counters tell it what is new.
+type inputs struct {
 	template   csr.Template
 	wanted     names.Set
 	noTemplate error
 
-	clientFor func(*tls.Certificate) (csr.Client, error)
-	reconnect int
-	renewals  int
+	clientFor     func(*tls.Certificate) (csr.Client, error)
+	reconnect     int
+	renewals      int
+	supersessions int
 
 	rejected  *tls.Certificate
 	rejection error
 }
 
-func (m *Manager) order(change func(*orders)) {
+func (m *Manager) setInputs(change func(*inputs)) {
 	m.mu.Lock()
-	change(&m.orders)
+	change(&m.inputs)
 	m.mu.Unlock()
 	m.wake.Send()
 }
 
-func (m *Manager) readOrders() orders {
+func (m *Manager) readInputs() inputs {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.orders
+	return m.inputs
 }
 
 // SetTemplate sets the names to ask for. Other names than before start a
@@ -42,7 +43,7 @@ func (m *Manager) readOrders() orders {
 func (m *Manager) SetTemplate(template csr.Template) error {
 	template, err := template.Normalize()
 	if err == nil {
-		m.order(func(o *orders) { o.template, o.wanted, o.noTemplate = template, template.Names(), nil })
+		m.setInputs(func(in *inputs) { in.template, in.wanted, in.noTemplate = template, template.Names(), nil })
 	}
 	return err
 }
@@ -53,37 +54,37 @@ func (m *Manager) ClearTemplate(why error) {
 	if why == nil {
 		why = errors.New("none has been set")
 	}
-	m.order(func(o *orders) { o.wanted, o.noTemplate = nil, fmt.Errorf("no template: %w", why) })
+	m.setInputs(func(in *inputs) { in.wanted, in.noTemplate = nil, fmt.Errorf("no template: %w", why) })
 }
 
 // SetClient replaces the API client, and tries it at once even after API
 // errors. A pending request is taken up again, not repeated. Nil means no client.
 func (m *Manager) SetClient(client csr.Client) {
-	m.order(func(o *orders) {
-		o.reconnect++
-		o.clientFor = nil
+	m.setInputs(func(in *inputs) {
+		in.reconnect++
+		in.clientFor = nil
 		if client != nil {
-			o.clientFor = func(*tls.Certificate) (csr.Client, error) { return client, nil }
+			in.clientFor = func(*tls.Certificate) (csr.Client, error) { return client, nil }
 		}
 	})
 }
 
-// Renew asks for a new certificate now, whatever the deadline and the back-off.
+// Renew asks for a new certificate now, whatever the deadline, the back-off and the throttle.
 // A pending request counts as that renewal. [Manager.Changed] tells of the result.
-func (m *Manager) Renew() { m.order(func(o *orders) { o.renewals++ }) }
+func (m *Manager) Renew() { m.setInputs(func(in *inputs) { in.renewals++ }) }
 
 // SetRejected says that peers no longer accept cert, as after a cluster is
-// rebuilt. If cert is still the current one, it is kept until a replacement is
-// in hand, and [Config.ClientFor] gets nil. A nil cause takes the report back.
+// rebuilt. If cert is still the current one, it is kept until a replacement has
+// arrived, and [Config.ClientFor] gets nil. A nil cause takes the report back.
 func (m *Manager) SetRejected(cert *tls.Certificate, cause error) {
 	if cause == nil {
 		cert = nil
 	}
-	m.order(func(o *orders) {
-		if o.rejected != cert {
-			o.reconnect++
+	m.setInputs(func(in *inputs) {
+		if in.rejected != cert {
+			in.reconnect++
 		}
-		o.rejected, o.rejection = cert, cause
+		in.rejected, in.rejection = cert, cause
 	})
 }
 
@@ -91,6 +92,10 @@ func (m *Manager) SetRejected(cert *tls.Certificate, cause error) {
 // Unlike [Manager.Renew], it never makes a certificate due.
 func (m *Manager) Retry() {
 	if m.Status().State != Requesting {
-		m.order(func(o *orders) { o.reconnect++ })
+		m.setInputs(func(in *inputs) { in.reconnect++ })
 	}
 }
+
+// Supersede gives up the pending request, and makes another at once if a certificate
+// is needed. It is for new credentials: an approver judges a request by who filed it.
+func (m *Manager) Supersede() { m.setInputs(func(in *inputs) { in.supersessions++ }) }

@@ -1,7 +1,11 @@
 package manager
 
 import (
+	"cmp"
 	"context"
+	"crypto/x509"
+	"fmt"
+	"slices"
 	"time"
 
 	"github.com/certrotor/certrotor/internal/names"
@@ -17,25 +21,61 @@ type loop struct {
 	now     time.Time
 
 	// Either may be nil. The facts hold the one that is in use.
-	own, bootstrap *holding
+	own, bootstrap *certificate
 
-	orders orders
+	// lastStored is the latest certificate seen in the store.
+	lastStored *x509.Certificate
+
+	inputs inputs
 	facts
 	decision decision
 	pending  *pending
 	attempt  *attempt
-	keeper   keeper
+	saver    saver
 	report   report
 }
 
+// newLoop publishes what it finds in a local store.
+func newLoop(m *Manager, config Config) (*loop, error) {
+	l := &loop{manager: m, config: config, clock: wallclock.Clock{Source: config.Clock}}
+	l.report = report{log: config.Logger, rotations: map[Reason]int{}, failures: map[Cause]int{}}
+	l.now = l.clock.Now()
+	if remote, ok := config.Store.(ContextStore); ok {
+		l.saver = saver{store: remote, mustLoad: true}
+	} else {
+		l.saver = saver{store: withoutContext{config.Store}}
+		stored, err := config.Store.Load()
+		if err != nil {
+			return nil, fmt.Errorf("load the stored certificate: %w", err)
+		}
+		if err := l.resume(stored); err != nil {
+			return nil, err
+		}
+	}
+	if config.Bootstrap != nil {
+		bootstrap, err := newCertificate(store.Entry{Pair: config.Bootstrap}, config)
+		if err != nil {
+			return nil, fmt.Errorf("the bootstrap pair: %w", err)
+		}
+		l.bootstrap, bootstrap.shared = bootstrap, true
+	}
+	l.evaluate()
+	l.publish()
+	return l, nil
+}
+
 func (l *loop) run(ctx context.Context) {
+	storeChanges, watchEnded := l.watchStore(ctx)
+	defer l.drain(watchEnded)
 	defer l.stopAttempt()
-	inspections, stop := l.inspections()
-	defer stop()
+	defer l.manager.running.Store(false)
+	// Timers stop during a suspend and ignore a step of the wall clock, so that is read at each tick.
+	poll := time.NewTicker(cmp.Or(l.config.PollInterval, wallclock.Slice))
+	defer poll.Stop()
 	for ctx.Err() == nil {
-		l.think()
-		// A new certificate goes out before any further write to the store.
+		l.evaluate()
 		l.publishCertificate()
+		l.manager.running.Store(true)
 		l.act(ctx)
 		l.report.logDecision(l.publish())
 
@@ -46,16 +86,21 @@ func (l *loop) run(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 		case <-l.manager.wake:
-		case <-l.clock.Alarm(l.nextAlarm()):
-		case <-inspections:
-			l.inspectStore()
+		case <-l.nextAlarm():
+		case <-poll.C:
+			l.saver.shouldLoad = l.saver.shouldLoad || storeChanges == nil
+		case <-storeChanges:
+			l.saver.shouldLoad = true
+		case <-l.saver.overdue():
+		case <-l.saver.done():
+			l.finishCall()
 		case result := <-results:
 			if result.err != nil && ctx.Err() != nil {
 				l.endAttempt() // Being stopped is no failure.
 				return
 			}
 			l.readClock()
-			l.conclude(result)
+			l.conclude(ctx, result)
 		}
 	}
 }
@@ -64,30 +109,39 @@ func (l *loop) readClock() {
 	now := l.clock.Now()
 	if step := now.Sub(l.now); step < 0 {
 		l.pace.shift(step, now, l.own)
-		l.keeper.retryAt = time.Time{}
+		l.saver.retryAt = time.Time{}
 	}
 	l.now = now
 }
 
-// think brings the facts up to date, and decides.
-func (l *loop) think() {
+// evaluate brings the facts up to date, and decides.
+func (l *loop) evaluate() {
 	l.readClock()
-	before := l.orders
-	l.orders = l.manager.readOrders()
-	if l.orders.renewals != before.renewals {
+	before := l.inputs
+	l.inputs = l.manager.readInputs()
+	if l.inputs.renewals != before.renewals {
 		l.forced = true
-		l.pace.afterError, l.pace.afterAnswer, l.pace.repeatAt = time.Time{}, time.Time{}, time.Time{}
+		l.pace.endBackoff()
+		l.pace.allowChange(l.now)
 	}
-	if l.orders.reconnect != before.reconnect {
+	if l.inputs.supersessions != before.supersessions && l.pending != nil {
 		l.stopAttempt()
-		l.pace.apiErrors, l.pace.afterError = 0, time.Time{}
+		l.pending.refused = true
+		l.pace.endBackoff()
 	}
-	if l.held = l.own; l.own == nil || l.own.expired(l.now) && l.bootstrap != nil && !l.bootstrap.expired(l.now) {
-		l.held = l.bootstrap
+	if l.inputs.reconnect != before.reconnect {
+		l.stopAttempt()
+		l.pace.apiErrors.Reset()
+		l.pace.afterError = time.Time{}
 	}
-	l.wanted, l.hasClient = l.orders.wanted, l.orders.clientFor != nil
-	l.rejected = l.held != nil && l.held.Pair == l.orders.rejected
-	l.resumable = l.pendingFits() && l.pending.filed && !l.pending.shelved
+	l.current = l.own
+	if l.own == nil || l.own.expired(l.now) && l.bootstrap != nil && !l.bootstrap.expired(l.now) {
+		l.current = l.bootstrap
+	}
+	l.wanted, l.hasClient = l.inputs.wanted, l.inputs.clientFor != nil
+	l.rejected = l.current != nil && l.current.Pair == l.inputs.rejected
+	l.recognize(l.pending)
+	l.resumable = l.pending.fits(l.wanted) && l.pending.filed && !l.pending.superseded
 	l.decision = decide(l.facts, l.now)
 }
 
@@ -96,12 +150,12 @@ func (l *loop) act(ctx context.Context) {
 	case Requesting:
 		l.startAttempt(ctx)
 	case Throttled:
-		// An answer for the previous names may beat what is in hand, so a running attempt goes on.
+		// An answer for the previous names may beat the current certificate, so a running attempt goes on.
 	case Idle:
 		l.stopAttempt()
-		l.report.moot, l.lastAsked = true, l.wanted
+		l.report.obsolete, l.lastAsked = true, l.wanted
 		if l.pending != nil {
-			l.pending.shelved = true
+			l.pending.superseded = true
 		}
 	default:
 		if l.attempt != nil && l.isChange() {
@@ -112,27 +166,15 @@ func (l *loop) act(ctx context.Context) {
 	l.save()
 }
 
-func (l *loop) save() {
-	var wanted *store.Pending
-	if l.pending != nil && !l.pending.shelved {
-		wanted = l.pending.Pending
+// nextAlarm fires when the time alone changes a decision.
+func (l *loop) nextAlarm() <-chan time.Time {
+	candidates := []time.Time{l.decision.until, l.saver.retryAt}
+	if c := l.current; c != nil {
+		candidates = append(candidates, c.due, c.leaf.NotAfter, c.leaf.NotBefore.Add(-clockSkew))
 	}
-	l.report.stored(l.keeper.flush(wanted, l.now))
-}
-
-func (l *loop) nextAlarm() (next time.Time) {
-	candidates := []time.Time{l.decision.until, l.keeper.retryAt}
-	if l.held != nil {
-		candidates = append(candidates, l.held.due, l.held.Pair.Leaf.NotAfter, l.held.Pair.Leaf.NotBefore.Add(-clockSkew))
-		// An expired certificate is valid again if a wrong clock is set back.
-		if l.own != nil && l.own.expired(l.now) || l.held.expired(l.now) {
-			candidates = append(candidates, l.now.Add(wallclock.Slice))
-		}
+	candidates = slices.DeleteFunc(candidates, func(at time.Time) bool { return !at.After(l.now) })
+	if len(candidates) == 0 {
+		return nil
 	}
-	for _, at := range candidates {
-		if at.After(l.now) && (next.IsZero() || at.Before(next)) {
-			next = at
-		}
-	}
-	return next
+	return time.After(slices.MinFunc(candidates, time.Time.Compare).Sub(l.clock.Now()))
 }

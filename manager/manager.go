@@ -26,11 +26,12 @@ type Manager struct {
 	status  latest.Value[Status]
 
 	mu     sync.Mutex
-	orders orders
+	inputs inputs
 	wake   latest.Wakeup
 
-	loop    *loop
-	started atomic.Bool
+	loop *loop
+	// While it is running, the loop withdraws an expired certificate.
+	started, running atomic.Bool
 }
 
 // New checks config and loads the store, so a stored certificate can be served
@@ -44,7 +45,7 @@ func New(config Config) (*Manager, error) {
 		config.Store = new(store.Memory)
 	}
 	m := &Manager{wake: latest.NewWakeup()}
-	m.orders.clientFor = config.ClientFor
+	m.inputs.clientFor = config.ClientFor
 	if config.Client != nil {
 		m.SetClient(config.Client)
 	}
@@ -54,18 +55,20 @@ func New(config Config) (*Manager, error) {
 			return nil, err
 		}
 	}
-	var err error
-	if m.loop, err = newLoop(m, config); err != nil {
+	l, err := newLoop(m, config)
+	if err != nil {
 		return nil, err
 	}
+	m.loop = l
 	return m, nil
 }
 
 // Run keeps the certificate valid until ctx ends, and then returns nil with no
-// goroutine left. A pending request stays in the store for the next start.
-// A Manager runs once.
+// goroutine left, but for a call that a store never returns from. A pending
+// request stays in the store for the next start. A Manager runs once.
 func (m *Manager) Run(ctx context.Context) error {
-	if m.started.Swap(true) {
+	again := m.started.Swap(true)
+	if again {
 		return errors.New("the manager has already been run")
 	}
 	m.loop.run(ctx)
@@ -74,7 +77,17 @@ func (m *Manager) Run(ctx context.Context) error {
 
 // Current returns the certificate, or nil if there is none or it has expired.
 // It never waits. The caller must not modify the result.
-func (m *Manager) Current() *tls.Certificate { return m.current.Load() }
+func (m *Manager) Current() *tls.Certificate {
+	if !m.running.Load() && m.hasExpired() {
+		return nil
+	}
+	return m.current.Load()
+}
+
+func (m *Manager) hasExpired() bool {
+	leaf := m.status.Load().Certificate
+	return leaf != nil && !m.loop.clock.Now().Before(leaf.NotAfter)
+}
 
 // GetCertificate is for [tls.Config.GetCertificate]. Leave that Config's
 // Certificates empty, or clients that dial an IP bypass it.
@@ -82,7 +95,7 @@ func (m *Manager) GetCertificate(*tls.ClientHelloInfo) (*tls.Certificate, error)
 	if current := m.Current(); current != nil {
 		return current, nil
 	}
-	return nil, fmt.Errorf("no valid certificate: %s", m.Status())
+	return nil, fmt.Errorf("no valid certificate: %w", statusError{m.Status()})
 }
 
 // GetClientCertificate is for [tls.Config.GetClientCertificate]. With no
@@ -94,13 +107,20 @@ func (m *Manager) GetClientCertificate(*tls.CertificateRequestInfo) (*tls.Certif
 	return new(tls.Certificate), nil
 }
 
-// Wait returns the certificate as soon as there is one. If ctx ends first, the error says why there is none.
+// Wait returns the certificate as soon as there is one. If ctx ends first, the
+// error says why there is none, and wraps both ctx's error and [Status.Err].
 func (m *Manager) Wait(ctx context.Context) (*tls.Certificate, error) {
-	current, err := m.current.Wait(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", m.Status(), err)
+	for {
+		changed := m.Changed()
+		if current := m.Current(); current != nil {
+			return current, nil
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return nil, fmt.Errorf("%w: %w", statusError{m.Status()}, ctx.Err())
+		}
 	}
-	return current, nil
 }
 
 // Changed returns a channel that is closed when [Manager.Current] next changes.

@@ -4,7 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/certrotor/certrotor/internal/chance"
+	"github.com/certrotor/certrotor/internal/retry"
+
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/jitter"
 )
@@ -16,19 +17,19 @@ const (
 
 // pace keeps a Manager from flooding the API.
 type pace struct {
-	apiErrors, refusals int
+	apiErrors, refusals retry.Counter
 
 	// A failure holds back requests for the same names; other names are news.
 	failedNames names.Set
 	afterError  time.Time
 	afterAnswer time.Time
-	// retryAfter is the server's own wish, and holds back every request.
+	// retryAfter is the server's Retry-After, which holds back every request.
 	retryAfter time.Time
 
 	// A new certificate with a fault that it was meant to cure holds back those reasons alone.
-	doubts   []Reason
-	repeatAt time.Time
-	repeats  int
+	repeatReasons []Reason
+	repeatAt      time.Time
+	repeats       retry.Counter
 
 	// changesPaid is when the budget for changes is whole again.
 	changesPaid time.Time
@@ -39,7 +40,7 @@ func (p pace) retryAt(reason Reason, wanted names.Set) time.Time {
 	if slices.Equal(wanted, p.failedNames) {
 		at = later(at, later(p.afterError, p.afterAnswer))
 	}
-	if slices.Contains(p.doubts, reason) {
+	if slices.Contains(p.repeatReasons, reason) {
 		at = later(at, p.repeatAt)
 	}
 	return at
@@ -50,43 +51,52 @@ func (p pace) nextChange() time.Time { return p.changesPaid.Add(-(changeBurst - 
 func (p *pace) changed(now time.Time) { p.changesPaid = later(p.changesPaid, now).Add(changeInterval) }
 
 func (p *pace) apiFailed(asked names.Set, now time.Time, retryAfter time.Duration) {
-	p.apiErrors++
 	p.failedNames, p.afterAnswer = asked, time.Time{}
-	p.afterError = now.Add(jitter.APIBackoff().Delay(p.apiErrors, chance.Fraction()))
+	p.afterError = now.Add(p.apiErrors.Fail())
 	p.retryAfter = now.Add(retryAfter)
 }
 
-func (p *pace) refused(asked names.Set, now time.Time, held *holding) {
-	p.apiErrors = 0
-	p.refusals++
-	p.failedNames, p.afterAnswer = asked, now.Add(refusalDelay(p.refusals, now, held))
+func (p *pace) refused(asked names.Set, now time.Time, current *certificate) {
+	p.apiErrors.Reset()
+	p.refusals.Backoff = refusalBackoff(now, current)
+	p.failedNames, p.afterAnswer = asked, now.Add(p.refusals.Fail())
 }
 
-// issued follows a new certificate. The doubts are the reasons for which it may have to be asked for again.
-func (p *pace) issued(doubts []Reason, now time.Time, held *holding) {
-	repeats := p.repeats + 1
+// issued follows a new certificate, which may have to be asked for again for repeatReasons.
+func (p *pace) issued(repeatReasons []Reason, now time.Time, current *certificate) {
+	repeats := p.repeats
 	*p = pace{changesPaid: p.changesPaid}
-	if len(doubts) > 0 {
-		p.doubts, p.repeats, p.repeatAt = doubts, repeats, now.Add(refusalDelay(repeats, now, held))
+	if len(repeatReasons) > 0 {
+		p.repeats, p.repeats.Backoff = repeats, refusalBackoff(now, current)
+		p.repeatReasons, p.repeatAt = repeatReasons, now.Add(p.repeats.Fail())
 	}
 }
 
-// shift moves every wait along with a clock that was set back. That can bring
-// held back to life, so no wait stays longer than the time it has left allows.
-func (p *pace) shift(step time.Duration, now time.Time, held *holding) {
+// endBackoff leaves only the server's Retry-After and the throttle.
+func (p *pace) endBackoff() {
+	p.afterError, p.afterAnswer, p.repeatAt = time.Time{}, time.Time{}, time.Time{}
+}
+
+// allowChange lets one change through the throttle.
+func (p *pace) allowChange(now time.Time) {
+	p.changesPaid = earlier(p.changesPaid, now.Add((changeBurst-1)*changeInterval))
+}
+
+// shift moves every wait along with a clock that was set back. That can make
+// current valid again, so no wait stays longer than the time it has left allows.
+func (p *pace) shift(step time.Duration, now time.Time, current *certificate) {
 	for _, at := range []*time.Time{&p.afterError, &p.afterAnswer, &p.retryAfter, &p.repeatAt, &p.changesPaid} {
 		*at = at.Add(step)
 	}
-	p.afterAnswer = earlier(p.afterAnswer, now.Add(refusalDelay(p.refusals, now, held)))
-	p.repeatAt = earlier(p.repeatAt, now.Add(refusalDelay(p.repeats, now, held)))
+	limit := now.Add(refusalBackoff(now, current).Max)
+	p.afterAnswer, p.repeatAt = earlier(p.afterAnswer, limit), earlier(p.repeatAt, limit)
 }
 
-func refusalDelay(failures int, now time.Time, held *holding) time.Duration {
-	backoff := jitter.RefusalBackoff()
-	if held != nil {
-		backoff = backoff.NearExpiry(held.Pair.Leaf.NotAfter.Sub(now))
+func refusalBackoff(now time.Time, current *certificate) jitter.Backoff {
+	if current == nil {
+		return jitter.RefusalBackoff()
 	}
-	return backoff.Delay(failures, chance.Fraction())
+	return jitter.RefusalBackoff().NearExpiry(current.leaf.NotAfter.Sub(now))
 }
 
 func earlier(a, b time.Time) time.Time { return slices.MinFunc([]time.Time{a, b}, time.Time.Compare) }

@@ -8,8 +8,8 @@ import (
 
 func (l *loop) publishCertificate() {
 	var current *tls.Certificate
-	if l.held != nil && !l.held.expired(l.now) {
-		current = l.held.Pair
+	if l.current != nil && !l.current.expired(l.now) {
+		current = l.current.Pair
 	}
 	l.manager.current.Store(current)
 }
@@ -18,7 +18,7 @@ func (l *loop) publishCertificate() {
 func (l *loop) publish() Status {
 	l.publishCertificate()
 	s := Status{
-		State: l.decision.state, Reason: l.decision.reason, Err: l.report.err, StoreErr: l.report.storeErr,
+		State: l.decision.state, Reason: l.decision.reason, Err: l.report.failure.Err(), StoreErr: l.report.store.Err(),
 		Damage: l.report.damage, Rotations: l.report.rotations, Failures: l.report.failures,
 	}
 	if l.attempt != nil {
@@ -26,9 +26,12 @@ func (l *loop) publish() Status {
 			s.Stage = *stage
 		}
 	}
-	// A moot failure counts again if its names come back while its back-off lasts.
-	if l.report.moot && s.State != BackingOff || s.Stage != "" && l.report.cause == APIError {
+	// An obsolete failure counts again if its names come back while its back-off lasts.
+	if l.report.obsolete && s.State != BackingOff || s.Stage != "" && l.report.cause == APIError {
 		s.Err = nil
+	}
+	if s.Err != nil && s.State != NoTemplate {
+		s.Cause = l.report.cause
 	}
 	if rejection := l.rejection(); rejection != nil && s.Err != nil {
 		s.Err = fmt.Errorf("%w; %w", rejection, s.Err)
@@ -37,14 +40,14 @@ func (l *loop) publish() Status {
 	}
 	switch s.State {
 	case NoTemplate:
-		s.Err = l.orders.noTemplate
+		s.Err = l.inputs.noTemplate
 	case BackingOff, Throttled:
 		s.RetryAt = l.decision.until
 	}
-	if l.held != nil {
-		s.Certificate, s.RotateAt = l.held.Pair.Leaf, l.held.due
+	if l.current != nil {
+		s.Certificate, s.RotateAt = l.current.leaf, l.current.due
 	}
-	if p := l.pending; p != nil && !p.shelved && !p.spent {
+	if p := l.pending; p != nil && !p.superseded && !p.refused {
 		s.Request, s.Since = p.Name, p.Since
 	}
 	if last := l.manager.status.Load(); last == nil || !reflect.DeepEqual(*last, s) {

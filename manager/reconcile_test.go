@@ -7,8 +7,6 @@ import (
 	"testing"
 	"time"
 
-	"k8s.io/utils/clock"
-
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
@@ -25,7 +23,7 @@ func TestFilesLostWhileRunningAreWrittenAgain(t *testing.T) {
 				config := store.Config{Dir: s.t.TempDir(), Prefix: "a"}
 				files := testpki.Must(store.Open(config))
 				s.t.Cleanup(func() { _ = files.Close() })
-				s.config.Store, s.config.Clock = files, clock.RealClock{}
+				s.config.Store = struct{ *store.Files }{files}
 				s.start()
 				s.renew()
 				s.set(manually)

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"log/slog"
 
+	"github.com/certrotor/certrotor/internal/retry"
+
 	"github.com/certrotor/certrotor/csr"
 )
 
@@ -15,27 +17,32 @@ type report struct {
 	rotations map[Reason]int
 	failures  map[Cause]int
 
-	err, storeErr, damage error
-	// cause is that of err, and moot means that nothing was needed at some time since.
+	failure, store, wait retry.Fault
+	damage               error
+	// cause is that of failure, and obsolete means that nothing was needed at some time since.
 	cause    Cause
-	moot     bool
-	lastWait string
+	obsolete bool
 }
 
-func newReport(log *slog.Logger, damage error) report {
-	r := report{log: log, damage: damage, rotations: map[Reason]int{}, failures: map[Cause]int{}}
+func (r *report) passedOver(damage error) {
 	if damage != nil {
-		r.failures[DamagedStore]++
-		log.Warn("passed over damaged files in the store", "error", damage)
+		r.damaged("passed over damaged files in the store", damage)
 	}
-	return r
 }
 
 // lost takes nil for a file that is just gone.
 func (r *report) lost(damage error) {
-	r.damage = cmp.Or(damage, errors.New("the current file is gone"))
+	r.damaged("the store has lost the certificate; writing it again", cmp.Or(damage, errors.New("the stored certificate is gone")))
+}
+
+func (r *report) secondWriter() {
+	r.damaged("the store has a second writer", errors.New("another program, such as a kubelet that still rotates, has replaced the stored certificate"))
+}
+
+func (r *report) damaged(message string, damage error) {
+	r.damage = damage
 	r.failures[DamagedStore]++
-	r.log.Warn("the store has lost the certificate; writing it again", "error", r.damage)
+	r.log.Warn(message, "error", damage)
 }
 
 func (r *report) requesting(p *pending, rejection error) {
@@ -46,48 +53,55 @@ func (r *report) requesting(p *pending, rejection error) {
 	r.log.LogAttrs(context.Background(), slog.LevelInfo, "requesting a certificate", attrs...)
 }
 
-func (r *report) rotated(p *pending, h *holding) {
-	r.err = nil
-	r.rotations[p.reason]++
-	r.log.Info("got a new certificate", "reason", p.reason, "request", p.Name, "expires", h.Pair.Leaf.NotAfter)
+func (r *report) rotated(reason Reason, request string, c *certificate) {
+	r.set("", nil)
+	r.rotations[reason]++
+	r.log.Info("got a new certificate", "reason", reason, "request", cmp.Or(request, "another replica's"), "expires", c.leaf.NotAfter)
+}
+
+// set shows a failure that is no news.
+func (r *report) set(cause Cause, err error) {
+	r.cause, r.obsolete = cause, false
+	r.failure.Set(err, func() {})
 }
 
 func (r *report) failed(cause Cause, err error) {
-	r.failures[cause]++
-	if r.err == nil || r.moot || r.err.Error() != err.Error() {
-		r.log.Warn("will try again", "cause", cause, "error", err)
+	if r.obsolete {
+		r.set("", nil)
 	}
-	r.err, r.cause, r.moot = err, cause, false
+	r.failures[cause]++
+	r.cause = cause
+	r.failure.Set(err, func() { r.log.Warn("will try again", "cause", cause, "error", err) })
 }
 
+// stored takes the same error until the store is tried again.
 func (r *report) stored(err error) {
-	switch {
-	case errors.Is(err, r.storeErr):
-		return
-	case err == nil:
-		r.log.Info("the store works again")
-	case r.storeErr == nil || r.storeErr.Error() != err.Error():
-		r.log.Error("cannot write to the store; going on from memory, and retrying the write", "error", err)
-	}
-	if r.storeErr = err; err != nil {
+	if err != nil && !errors.Is(err, r.store.Err()) {
 		r.failures[StoreError]++
 	}
+	r.store.Set(err, func() {
+		if err == nil {
+			r.log.Info("the store works again")
+		} else {
+			r.log.Error("cannot use the store; going on from memory, and trying it again", "error", err)
+		}
+	})
 }
 
 // logDecision says what the manager waits for, when that changes. Failures and
 // new requests have their own lines.
 func (r *report) logDecision(s Status) {
-	if s.State == BackingOff || s.State == Requesting && s.Stage == "" {
+	if s.State == BackingOff || s.State == Loading || s.State == Requesting && s.Stage == "" {
 		return
 	}
-	wait := s
-	if wait.StoreErr = nil; s.State != NoTemplate {
-		wait.Err = nil
+	s.StoreErr = nil
+	if s.State != NoTemplate {
+		s.Err = nil
 	}
-	if wait.String() == r.lastWait {
-		return
-	}
-	r.lastWait = wait.String()
+	r.wait.Set(errors.New(s.String()), func() { r.logWait(s) })
+}
+
+func (r *report) logWait(s Status) {
 	switch {
 	case s.State == Idle:
 		r.log.Info("the certificate is valid", "expires", s.Certificate.NotAfter, "rotateAt", s.RotateAt)
@@ -96,7 +110,7 @@ func (r *report) logDecision(s Status) {
 	case s.State == NoClient:
 		r.log.Info("waiting for an API client", "reason", s.Reason)
 	case s.State == Throttled:
-		r.log.Warn("the names change too often; holding the next request back", "until", s.RetryAt)
+		r.log.Warn("the names change too often; certificate the next request back", "until", s.RetryAt)
 	case s.Stage == csr.AwaitingApproval:
 		r.log.Info("waiting for approval", "request", s.Request, "approve", "kubectl certificate approve "+s.Request)
 	default:

@@ -48,7 +48,7 @@ type scene struct {
 func inScene(t *testing.T, test func(*scene)) {
 	synctest.Test(t, func(t *testing.T) {
 		s := &scene{t: t, cluster: fake.New(fake.Config{}), stop: func() {}}
-		s.config = manager.Config{Spec: serving(), Template: new(hosts("a.test")), Client: s.cluster.CSRs(), Store: &s.disk, Logger: s.log.Logger()}
+		s.config = manager.Config{Spec: serving(), Template: new(hosts("a.test")), Client: s.cluster.CSRs(), Store: &s.disk, Logger: s.log.Logger(), PollInterval: day}
 		s.set(nil)
 		test(s)
 	})

@@ -2,6 +2,7 @@ package manager
 
 import (
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"maps"
 	"time"
@@ -23,6 +24,8 @@ const (
 	BackingOff State = "backing_off"
 	// Throttled follows too many changes of template.
 	Throttled State = "throttled"
+	// Loading lasts until a [ContextStore] has been read.
+	Loading State = "loading"
 )
 
 // A Reason is why a new certificate is needed. It is empty if none is.
@@ -56,6 +59,8 @@ const (
 	MissingNames Cause = "missing_names"
 	StoreError   Cause = "store"
 	DamagedStore Cause = "damaged_store"
+	// KeyError is a failure to make a key.
+	KeyError Cause = "key"
 )
 
 // Status is a Manager's state at one moment.
@@ -65,10 +70,13 @@ type Status struct {
 	// Err is the latest failure, or why there is no template. It is nil once all is
 	// well, and an API error ends as soon as the API shows the request.
 	Err error
+	// Cause is the kind of that failure, or empty. Err wraps the API's error or the [*csr.Error].
+	Cause Cause
 	// RetryAt is set while BackingOff or Throttled.
 	RetryAt time.Time
 
-	// Certificate is the one in hand, also after it has expired, and RotateAt is when it is due.
+	// Certificate is the current one, also after it has expired, and RotateAt is when it is due.
+	// Its NotBefore and NotAfter are those of the chain, in which an intermediate may end first.
 	Certificate *x509.Certificate
 	RotateAt    time.Time
 
@@ -78,9 +86,9 @@ type Status struct {
 	Since   time.Time
 	Stage   csr.Stage
 
-	// StoreErr is set while a write to the store fails and is being retried.
+	// StoreErr is set while the store fails or hangs, and is being retried.
 	StoreErr error
-	// Damage is what the store last had to pass over, or lost.
+	// Damage is what the store last had to pass over or lost, or says that it has a second writer.
 	Damage error
 
 	// Rotations counts new certificates, and Failures counts failures, since New.
@@ -101,6 +109,10 @@ func (s Status) String() string {
 		text = "valid, rotating at " + s.RotateAt.Format(time.RFC3339)
 	case s.State == NoTemplate && s.Err != nil:
 		return s.Err.Error()
+	case s.State == Loading && s.StoreErr != nil:
+		return "waiting for " + s.StoreErr.Error()
+	case s.State == Loading:
+		text = "reading the store"
 	case s.State == NoClient:
 		text = "waiting for an API client"
 	case s.State == Requesting && s.Stage != "":
@@ -120,3 +132,10 @@ func (s Status) String() string {
 	}
 	return text
 }
+
+// A statusError reads as its Status, and wraps that one's errors.
+type statusError struct{ Status }
+
+func (e statusError) Error() string { return e.String() }
+
+func (e statusError) Unwrap() error { return errors.Join(e.Err, e.StoreErr) }

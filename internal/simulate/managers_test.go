@@ -49,7 +49,7 @@ func play(t *testing.T, s simulate.Scenario, hours int) (requests, failedTries [
 				m := testpki.Must(manager.New(manager.Config{
 					Spec:     csr.Spec{SignerName: certv1.KubeAPIServerClientSignerName},
 					Template: &csr.Template{Subject: pkix.Name{CommonName: fmt.Sprint("node-", i)}},
-					Window:   s.Window, Client: cluster.CSRs(), Store: &stores[i], Logger: slog.New(slog.DiscardHandler),
+					Window:   s.Window, Client: cluster.CSRs(), Store: &stores[i], PollInterval: 365 * simulate.Day, Logger: slog.New(slog.DiscardHandler),
 				}))
 				running.Go(func() {
 					if err := m.Run(ctx); err != nil {

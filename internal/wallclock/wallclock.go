@@ -12,6 +12,9 @@ import (
 // Slice is the longest time for which a jump of the wall clock goes unnoticed.
 const Slice = 50 * time.Second
 
+// FilePoll is how often a writer looks whether its files are still there and whole.
+const FilePoll = 5 * time.Second
+
 // A Clock tells the time of day. The zero Clock is the system's.
 type Clock struct {
 	Source clock.PassiveClock
@@ -31,19 +34,7 @@ func (c Clock) Alarm(deadline time.Time) <-chan time.Time {
 	if deadline.IsZero() {
 		return nil
 	}
-	wait := deadline.Sub(c.Now())
-	if c.canJump() {
-		wait = min(wait, Slice)
-	}
-	return time.After(wait)
-}
-
-// canJump is false only under testing/synctest, where one clock drives both
-// timers and time.Now, which then has no monotonic reading. Slices would turn a
-// simulated year into 600,000 wake-ups.
-func (c Clock) canJump() bool {
-	now := time.Now()
-	return c.Source != nil || now != now.Round(0)
+	return time.After(min(deadline.Sub(c.Now()), Slice))
 }
 
 // Sleep waits for d on the monotonic clock, and reports false if ctx ended first.

@@ -9,21 +9,19 @@ import (
 	"k8s.io/utils/clock"
 )
 
-// No test can step the system's clock, so this one looks inside.
-func TestSystemClockIsWallTimeAndCanJump(t *testing.T) {
-	var system Clock
-	if now := system.Now(); now.String() != now.Round(0).String() || !system.canJump() {
-		t.Errorf("the time is %v, and canJump is %t", now, system.canJump())
+func TestSystemClockIsWallTime(t *testing.T) {
+	if now := (Clock{}).Now(); now.String() != now.Round(0).String() {
+		t.Errorf("the time is %v", now)
 	}
 }
 
-func TestAlarmSleepsInSlicesOnlyWhereTheClockCanJump(t *testing.T) {
+func TestAlarmSleepsInSlices(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		for _, test := range []struct {
 			clock    Clock
 			in, want time.Duration
 		}{
-			{Clock{}, time.Hour, time.Hour},
+			{Clock{}, time.Hour, Slice},
 			{Clock{Source: clock.RealClock{}}, time.Hour, Slice},
 			{Clock{Source: clock.RealClock{}}, time.Second, time.Second},
 			{Clock{}, -time.Hour, 0},
