@@ -38,12 +38,14 @@ func ParseAddress(text string) (Address, error) {
 }
 
 // HostName checks a DNS name, and returns it in lower case without a final dot.
+// It takes what Kubernetes takes as a Node's name, such as 100234 or a label of
+// 64 characters, except four numbers: some programs read 010.0.0.1 as an IP.
 func HostName(text string) (string, error) {
 	text = strings.TrimSuffix(text, ".")
 	labels := strings.Split(text, ".")
-	valid := len(text) <= 253 && strings.Trim(labels[len(labels)-1], "0123456789") != ""
+	valid := len(text) <= 253 && (len(labels) != 4 || strings.Trim(text, ".0123456789") != "")
 	for _, label := range labels {
-		valid = valid && label != "" && len(label) <= 63 && label == strings.Trim(label, "-") &&
+		valid = valid && label != "" && label == strings.Trim(label, "-") &&
 			!strings.ContainsFunc(label, func(r rune) bool { return !isHostRune(r) })
 	}
 	if !valid {

@@ -14,6 +14,7 @@ func spellings() map[string]string {
 		"10.0.0.1": "10.0.0.1", " 10.0.0.1\n": "10.0.0.1", "10.0.0.1.": "10.0.0.1",
 		"::ffff:10.0.0.1": "10.0.0.1", "::FFFF:a00:1": "10.0.0.1", "FD00:0:0::0001": "fd00::1", "::1": "::1",
 		"node-1": "node-1", "Node-1.Example.COM.": "node-1.example.com", "a_b.test": "a_b.test",
+		"100234": "100234", "Rack1.42.": "rack1.42", "10.0.0": "10.0.0", strings.Repeat("a", 64): strings.Repeat("a", 64),
 		"1.example.com": "1.example.com", "xn--bcher-kva.test": "xn--bcher-kva.test", longest + ".": longest,
 	}
 }
@@ -21,9 +22,9 @@ func spellings() map[string]string {
 func nonAddresses() []string {
 	return []string{
 		"", " ", ".", "0.0.0.0", "::", "::ffff:0.0.0.0", "224.0.0.1", "::ffff:224.0.0.1", "ff02::1", "fe80::1%eth0",
-		"010.0.0.1", "10.0.0", "10.0.0.256", "167772161", "10.0.0.1:443", "10.0.0.0/8", "[::1]",
+		"010.0.0.1", "10.0.0.256", "10.0.0.1:443", "10.0.0.0/8", "[::1]",
 		"*", "*.example.com", "a..b", ".a", "-a", "a-", "a b", "a\x00b", "a\nb", "bücher.test", "\u212aubernetes",
-		strings.Repeat("a", 64), strings.Repeat("a.", 126) + "aa",
+		strings.Repeat("a.", 126) + "aa",
 	}
 }
 

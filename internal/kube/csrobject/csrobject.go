@@ -27,12 +27,26 @@ func Parse(request []byte) (*x509.CertificateRequest, error) {
 	return parsed, parsed.CheckSignature()
 }
 
-// IsSignerName reports whether the API server takes name: a domain and a path, in lower case.
-func IsSignerName(name string) bool {
+// CheckSignerName reports why the API server would refuse a request to this signer.
+func CheckSignerName(name string) error {
+	const maxLength = 571
 	domain, path, _ := strings.Cut(name, "/")
-	return strings.Contains(domain, ".") &&
-		!slices.ContainsFunc(strings.Split(domain+"."+path, "."), func(part string) bool { return len(validation.IsDNS1123Subdomain(part)) > 0 })
+	isBadPart := func(part string) bool { return len(validation.IsDNS1123Subdomain(part)) > 0 }
+	isBadLabel := func(label string) bool { return len(validation.IsDNS1123Label(label)) > 0 }
+	labels := strings.Split(domain, ".")
+	switch {
+	case name == "kubernetes.io/legacy-unknown":
+		return fmt.Errorf("the v1 API refuses the signer %q; name the one that is to sign, such as %s", name, certv1.KubeAPIServerClientSignerName)
+	case len(labels) < 2 || slices.ContainsFunc(labels, isBadLabel) || slices.ContainsFunc(strings.Split(path, "."), isBadPart):
+		return fmt.Errorf("signer name %q is not a domain and a path in lower case, such as %s", name, certv1.KubeletServingSignerName)
+	case len(domain) > validation.DNS1123SubdomainMaxLength || len(name) > maxLength:
+		return fmt.Errorf("signer name %.40q is too long: the API takes %d characters, of which 253 for the domain", name, maxLength)
+	}
+	return nil
 }
+
+// IsSignerName reports whether the API server takes name.
+func IsSignerName(name string) bool { return CheckSignerName(name) == nil }
 
 // Condition returns the request's condition of this kind, or nil.
 func Condition(request *certv1.CertificateSigningRequest, kind certv1.RequestConditionType) *certv1.CertificateSigningRequestCondition {
@@ -41,6 +55,13 @@ func Condition(request *certv1.CertificateSigningRequest, kind certv1.RequestCon
 		return nil
 	}
 	return &request.Status.Conditions[i]
+}
+
+// IsDecided reports whether a request is approved, denied or failed.
+func IsDecided(request *certv1.CertificateSigningRequest) bool {
+	return slices.ContainsFunc(request.Status.Conditions, func(c certv1.CertificateSigningRequestCondition) bool {
+		return c.Type == certv1.CertificateApproved || c.Type == certv1.CertificateDenied || c.Type == certv1.CertificateFailed
+	})
 }
 
 // Usages returns the X.509 form of the usages that it knows, and an error for one that it does not.

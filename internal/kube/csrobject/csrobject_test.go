@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"encoding/pem"
 	"slices"
+	"strings"
 	"testing"
 
 	certv1 "k8s.io/api/certificates/v1"
@@ -62,4 +63,21 @@ func FuzzParse(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestSignerNamesAreThoseThatTheAPITakes(t *testing.T) {
+	long := strings.Repeat("a", 250)
+	for name, want := range map[string]string{
+		"example.com/a":                          "",
+		"example.com/" + long + "." + long:       "",
+		"kubernetes.io/legacy-unknown":           "the v1 API refuses",
+		"example.com":                            "a domain and a path",
+		long + ".com/a":                          "a domain and a path",
+		"a.b/" + long + "." + long + "." + long:  "too long",
+		strings.Repeat("abcd.", 51) + "com/path": "too long",
+	} {
+		if err := csrobject.CheckSignerName(name); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", name, err, want)
+		}
+	}
 }
