@@ -24,7 +24,7 @@ e2e:
 	go test -tags e2e -count 1 -p 1 -timeout 40m ./e2e ./fake
 
 wine:
-	GOOS=windows go test -exec "$(CURDIR)/.ci/wine-exec" ./store ./reload ./trust ./internal/disk
+	GOOS=windows go test -exec "$(CURDIR)/.ci/wine-exec" ./store ./reload ./trust/... ./internal/disk
 
 cross:
 	for platform in linux/arm64 darwin/arm64 windows/amd64; do \

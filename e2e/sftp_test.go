@@ -126,7 +126,7 @@ func TestSFTPToOpenSSH(t *testing.T) {
 	server.know("", "user")
 	sync("host key differs")
 	server.know("@cert-authority ", "user")
-	sync("no authorities")
+	sync("host is not in")
 	testfiles.Write(server.file("known_hosts"))
 	sync("host is not in")
 	server.know("", "ed25519")

@@ -12,13 +12,14 @@ import (
 	"github.com/certrotor/certrotor/internal/filewatch"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // Status is a snapshot of a [KeyPair] or a [Pool].
 type Status struct {
 	// LoadedAt is when the content in use was read. It is zero while there is none.
 	LoadedAt time.Time
-	// NotAfter is the expiry of the certificate, or of the pool's longest-lived CA.
+	// NotAfter is the expiry of the certificate or its first intermediate to expire, or of the pool's longest-lived CA.
 	NotAfter time.Time
 	// Err says why the files cannot be used as they are now, or is nil.
 	Err error
@@ -37,6 +38,7 @@ type follower[T any] struct {
 	// read returns held itself if the files hold nothing new.
 	read func(held *T) (next *T, notAfter time.Time, err error)
 
+	fault   retry.Fault
 	value   latest.Value[T]
 	status  atomic.Pointer[Status]
 	running atomic.Bool
@@ -49,8 +51,9 @@ func (f *follower[T]) open(poll time.Duration, log *slog.Logger) error {
 	}
 	f.poll, f.log = cmp.Or(poll, filewatch.DefaultPoll), cmp.Or(log, slog.Default()).With("file", f.paths[0])
 	f.status.Store(new(Status))
-	if err := f.refresh().Err; pemfile.IsForeign(err) {
-		return err
+	status := f.refresh()
+	if pemfile.IsForeign(status.Err) {
+		return status.Err
 	}
 	return nil
 }
@@ -61,13 +64,15 @@ func (f *follower[T]) refresh() Status {
 	switch {
 	case err != nil:
 		next = held
-		if status.Err == nil || status.Err.Error() != err.Error() {
-			status.Failures++
-		}
 	case next != held:
 		status.LoadedAt, status.NotAfter = time.Now(), notAfter
 		status.Loads++
 	}
+	f.fault.Set(err, func() {
+		if err != nil {
+			status.Failures++
+		}
+	})
 	status.Err = err
 	f.status.Store(&status)
 	f.value.Store(next)
@@ -75,7 +80,8 @@ func (f *follower[T]) refresh() Status {
 }
 
 func (f *follower[T]) run(ctx context.Context) error {
-	if f.running.Swap(true) {
+	wasRunning := f.running.Swap(true)
+	if wasRunning {
 		return errors.New("reload: Run is already running")
 	}
 	defer f.running.Store(false)

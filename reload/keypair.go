@@ -12,6 +12,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
@@ -47,13 +48,14 @@ func NewKeyPair(config KeyPairConfig) (*KeyPair, error) {
 			if err != nil {
 				return nil, time.Time{}, err
 			}
-			if err := checkValidity(held, next.Leaf, time.Now()); err != nil {
+			leaf := chain.Leaf(next)
+			if err := checkValidity(held, leaf, time.Now()); err != nil {
 				return nil, time.Time{}, fmt.Errorf("%s: %w", certFile, err)
 			}
 			if held != nil && slices.EqualFunc(held.Certificate, next.Certificate, bytes.Equal) {
 				next = held
 			}
-			return next, next.Leaf.NotAfter, nil
+			return next, leaf.NotAfter, nil
 		},
 	}}
 	if err := k.files.open(config.Poll, config.Logger); err != nil {
@@ -65,12 +67,12 @@ func NewKeyPair(config KeyPairConfig) (*KeyPair, error) {
 // checkValidity lets a certificate from the future in only where nothing valid
 // is held, since this host's clock may be the one that is wrong.
 func checkValidity(held *tls.Certificate, next *x509.Certificate, now time.Time) error {
-	holdsValid := held != nil && !now.Before(held.Leaf.NotBefore) && !now.After(held.Leaf.NotAfter)
+	holdsValid := held != nil && !now.Before(chain.Leaf(held).NotBefore) && !now.After(chain.Leaf(held).NotAfter)
 	switch {
 	case now.After(next.NotAfter):
-		return fmt.Errorf("the certificate expired at %s", next.NotAfter.Format(time.RFC3339))
+		return fmt.Errorf("the certificate or an intermediate expired at %s", next.NotAfter.Format(time.RFC3339))
 	case now.Before(next.NotBefore) && holdsValid:
-		return fmt.Errorf("the certificate is not valid until %s", next.NotBefore.Format(time.RFC3339))
+		return fmt.Errorf("the certificate or an intermediate is not valid until %s", next.NotBefore.Format(time.RFC3339))
 	}
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // PoolConfig names the file of a [Pool].
@@ -23,9 +24,11 @@ type PoolConfig struct {
 
 // A Pool is the last good set of CAs in a file. A file with one damaged block
 // is refused whole, so no CA is lost by accident, and so is one whose CAs have
-// all expired. It is safe for concurrent use.
+// all expired. A whole certificate that Go cannot parse is logged and left out.
+// It is safe for concurrent use.
 type Pool struct {
-	file follower[x509.CertPool]
+	file    follower[x509.CertPool]
+	leftOut retry.Fault
 }
 
 // NewPool reads the file once, and treats faults as [NewKeyPair] does.
@@ -33,17 +36,16 @@ func NewPool(config PoolConfig) (*Pool, error) {
 	if config.File == "" {
 		return nil, errors.New("reload: File is required")
 	}
-	p := &Pool{file: follower[x509.CertPool]{
-		what: "CA pool", paths: []string{config.File},
-		read: func(held *x509.CertPool) (*x509.CertPool, time.Time, error) { return readPool(config.File, held) },
-	}}
+	p := new(Pool)
+	p.file.what, p.file.paths, p.file.read = "CA pool", []string{config.File}, p.read
 	if err := p.file.open(config.Poll, config.Logger); err != nil {
 		return nil, err
 	}
 	return p, nil
 }
 
-func readPool(path string, held *x509.CertPool) (pool *x509.CertPool, notAfter time.Time, err error) {
+func (p *Pool) read(held *x509.CertPool) (pool *x509.CertPool, notAfter time.Time, err error) {
+	path := p.file.paths[0]
 	data, err := pemfile.ReadFile(path)
 	if err != nil {
 		return nil, notAfter, err
@@ -52,6 +54,11 @@ func readPool(path string, held *x509.CertPool) (pool *x509.CertPool, notAfter t
 	if err != nil {
 		return nil, notAfter, fmt.Errorf("%s: %w", path, err)
 	}
+	p.leftOut.Set(contents.LeftOut, func() {
+		if contents.LeftOut != nil {
+			p.file.log.Warn("leaving a CA out of the pool", "error", contents.LeftOut)
+		}
+	})
 	pool = x509.NewCertPool()
 	for _, cert := range contents.Certificates {
 		pool.AddCert(cert)

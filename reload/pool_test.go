@@ -59,3 +59,16 @@ func TestNewPoolRefusesWhatCannotComeRight(t *testing.T) {
 		}
 	}
 }
+
+func TestPoolNamesARootThatGoRefusesOnce(t *testing.T) {
+	a, b, odd, file := testpki.NewCA("a"), testpki.NewCA("b"), testpki.OddRoot("odd"), filepath.Join(t.TempDir(), "ca.crt")
+	testfiles.Write(file, odd, a.Cert)
+	var log testrun.Log
+	pool := testpki.Must(reload.NewPool(reload.PoolConfig{File: file, Logger: log.Logger()}))
+	testrun.Start(t, pool.Run)
+	testfiles.Replace(file, odd, b.Cert)
+	testrun.Await(t, "the other CA", func() bool { return pool.Current().Equal(b.Pool()) })
+	if log.Count("CN=odd") != 1 || pool.Status().Failures != 0 {
+		t.Errorf("%d reports: %+v", log.Count("CN=odd"), pool.Status())
+	}
+}

@@ -5,6 +5,8 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"net/http"
+	"slices"
 )
 
 // A ServerSource has a serving certificate, as a [KeyPair] and a manager do.
@@ -21,8 +23,9 @@ type ClientSource interface {
 // requires a client certificate from one of the pool's current CAs, also in a
 // resumed session. Connections that are already open are not checked again.
 //
-// Set further fields on the result itself, not on a clone, and leave
-// Certificates empty: it would be served to clients that send no name.
+// Set further fields on the result itself, not on a clone. HTTP/2 needs none,
+// for net/http or gRPC. Leave Certificates empty: it would be served to clients
+// that send no name.
 func ServerConfig(source ServerSource, clientCAs *Pool) *tls.Config {
 	config := &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: source.GetCertificate}
 	if clientCAs == nil {
@@ -30,7 +33,7 @@ func ServerConfig(source ServerSource, clientCAs *Pool) *tls.Config {
 	}
 	// The empty pool admits nobody if a caller replaces GetConfigForClient.
 	config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, x509.NewCertPool()
-	config.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) {
+	config.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 		pool, err := clientCAs.file.current()
 		if err != nil {
 			return nil, err
@@ -38,9 +41,27 @@ func ServerConfig(source ServerSource, clientCAs *Pool) *tls.Config {
 		// crypto/tls resumes a session only if its chain ends in these ClientCAs.
 		current := config.Clone()
 		current.ClientCAs = pool
+		if len(current.NextProtos) == 0 {
+			current.NextProtos = protocolsFor(hello)
+		}
 		return current, nil
 	}
 	return config
+}
+
+// protocolsFor stands in for the NextProtos that net/http and gRPC set on a
+// clone of their own, which GetConfigForClient cannot see.
+func protocolsFor(hello *tls.ClientHelloInfo) []string {
+	server, isHTTP := hello.Context().Value(http.ServerContextKey).(*http.Server)
+	switch {
+	case isHTTP && server.TLSNextProto["h2"] != nil:
+		return []string{"h2", "http/1.1"}
+	case isHTTP:
+		return []string{"http/1.1"}
+	case slices.Equal(hello.SupportedProtos, []string{"h2"}):
+		return []string{"h2"}
+	}
+	return nil
 }
 
 // ClientConfig presents source's current certificate, or none if source is nil.

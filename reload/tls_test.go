@@ -162,3 +162,33 @@ func TestClientConfigChecksTheHostName(t *testing.T) {
 		}
 	}
 }
+
+func TestServerConfigKeepsALPNForServersThatCloneIt(t *testing.T) {
+	ca := testpki.NewCA("ca")
+	keys := keyPairOf(t, ca.Leaf())
+	pool, trust := newPool(t)
+	trust(ca.Cert)
+	negotiate := func(serve func(net.Listener, *tls.Config), offer ...string) string {
+		listener := testpki.Must(net.Listen("tcp", "127.0.0.1:0"))
+		defer func() { _ = listener.Close() }()
+		go serve(listener, reload.ServerConfig(keys, pool).Clone())
+		client := reload.ClientConfig(keys, pool, "127.0.0.1")
+		client.NextProtos = offer
+		conn := testpki.Must(tls.Dial("tcp", listener.Addr().String(), client))
+		defer func() { _ = conn.Close() }()
+		return conn.ConnectionState().NegotiatedProtocol
+	}
+	withHTTP2 := func(l net.Listener, c *tls.Config) { _ = (&http.Server{TLSConfig: c}).ServeTLS(l, "", "") }
+	withoutHTTP2 := func(l net.Listener, c *tls.Config) {
+		server := &http.Server{TLSConfig: c, Protocols: new(http.Protocols)}
+		server.Protocols.SetHTTP1(true)
+		_ = server.ServeTLS(l, "", "")
+	}
+	plain := func(l net.Listener, c *tls.Config) {
+		_, _ = io.Copy(io.Discard, tls.Server(testpki.Must(l.Accept()), c))
+	}
+	got := []string{negotiate(withHTTP2, "h2", "http/1.1"), negotiate(withoutHTTP2, "h2", "http/1.1"), negotiate(plain, "h2"), negotiate(plain, "h2", "http/1.1")}
+	if strings.Join(got, ",") != "h2,http/1.1,h2," {
+		t.Errorf("negotiated %q", got)
+	}
+}

@@ -2,15 +2,20 @@ package trust
 
 import (
 	"errors"
-	"fmt"
+	"log/slog"
 	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/trust/internal/cabundle"
+	"github.com/certrotor/certrotor/trust/internal/localfile"
+	"github.com/certrotor/certrotor/trust/internal/object"
+	"github.com/certrotor/certrotor/trust/internal/sftp"
 )
 
 // A builder turns the names of sources and targets into working ones.
@@ -28,31 +33,47 @@ func (b *builder) source(name Source) (source, error) {
 		b.sourceFiles = append(b.sourceFiles, path)
 		return fileSource(path), err
 	case "configmap":
-		return newKeySource(b, configMaps(), place, configMapValue)
+		return newKeySource(b, kube.ConfigMaps(), place, configMapValue)
 	case "secret":
-		return newKeySource(b, secrets(), place, secretValue)
+		return newKeySource(b, kube.Secrets(), place, secretValue)
 	case "clustertrustbundle":
 		return newSignerSource(b, place)
 	}
 	return nil, errors.New("write it as file:PATH, configmap:NAMESPACE/NAME/KEY, secret:NAMESPACE/NAME/KEY or clustertrustbundle:SIGNER")
 }
 
-func (b *builder) target(name Target) (target, error) {
+func (b *builder) target(name Target, log *slog.Logger) (target, error) {
 	kind, place, _ := strings.Cut(string(name), ":")
-	switch kind = strings.ToLower(kind); kind {
+	switch strings.ToLower(kind) {
 	case "file":
 		path, err := localPath(place)
 		if err == nil && slices.Contains(b.sourceFiles, path) {
 			err = errors.New("it is also a source, so no CA could ever leave it; write to another file")
 		}
-		return fileTarget(path), err
+		return &localfile.Target{Path: path}, err
 	case "sftp":
-		return newSFTPTarget(place, sshFiles{key: b.config.SSHKeyFile, knownHosts: b.config.KnownHostsFile})
+		return sftp.New(place, b.config.SSHKeyFile, b.config.KnownHostsFile)
 	}
-	if holder, ok := holderOf(kind); ok {
-		return newCABundleTarget(b, holder, place)
+	objectKind, ok := cabundle.KindOf(strings.ToLower(kind))
+	if !ok {
+		return nil, errors.New("write it as file:PATH, sftp://USER@HOST[:PORT]/PATH, mutatingwebhook:NAME, validatingwebhook:NAME, crd:NAME or apiservice:NAME")
 	}
-	return nil, errors.New("write it as file:PATH, sftp://USER@HOST[:PORT]/PATH, mutatingwebhook:NAME, validatingwebhook:NAME, crd:NAME or apiservice:NAME")
+	if err := object.CheckName(place); err != nil {
+		return nil, err
+	}
+	conn, err := b.connect()
+	if err != nil {
+		return nil, err
+	}
+	return cabundle.New(conn, objectKind, place, b.overlap, log)
+}
+
+func resource[T, L runtime.Object](b *builder, kind kube.Type[T, L], namespace string) (*kube.Resource[T, L], error) {
+	conn, err := b.connect()
+	if err != nil {
+		return nil, err
+	}
+	return kind.On(conn, namespace)
 }
 
 func (b *builder) connect() (*kube.Conn, error) {
@@ -76,22 +97,12 @@ func localPath(path string) (string, error) {
 		return "", errors.New("the path is missing")
 	}
 	if rooted, isURL := strings.CutPrefix(path, "///"); isURL {
-		if path = rooted; !filepath.IsAbs(path) {
+		path = rooted
+		if !filepath.IsAbs(path) {
 			path = "/" + path
 		}
 	}
 	return filepath.Abs(path)
-}
-
-// checkName keeps a name to one segment of an API path.
-func checkName(name string) error {
-	if name == "" {
-		return errors.New("the name is missing")
-	}
-	if problems := rest.IsValidPathSegmentName(name); problems != nil {
-		return fmt.Errorf("the name %s", problems[0])
-	}
-	return nil
 }
 
 // withoutUser makes a refused name fit to print: it may be a URL with a password.

@@ -28,7 +28,8 @@ type Source string
 //	apiservice:NAME
 type Target string
 
-// Config describes a [Syncer]. It needs at least one source and one target.
+// Config describes a [Syncer]. It needs at least one source. Without a
+// target, it only follows them for [Syncer.Bundle].
 type Config struct {
 	Sources []Source
 	Targets []Target

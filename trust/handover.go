@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
 
@@ -24,7 +25,8 @@ const (
 func (w *Webhook) handOver(ctx context.Context) {
 	for {
 		changed, next := w.keys.Changed(), w.keys.Current()
-		if next != w.served.Load() && w.awaitTurn(ctx, next) {
+		safe := w.awaitTrust(ctx, next)
+		if safe {
 			w.served.Store(next)
 		}
 		select {
@@ -35,26 +37,27 @@ func (w *Webhook) handOver(ctx context.Context) {
 	}
 }
 
-// awaitTurn reports false if ctx ends or a newer pair arrives first.
-func (w *Webhook) awaitTurn(ctx context.Context, next *tls.Certificate) bool {
+// awaitTrust reports false if ctx ends or a newer pair arrives first.
+func (w *Webhook) awaitTrust(ctx context.Context, next *tls.Certificate) bool {
 	old := w.served.Load()
-	if old == nil || w.sharesCA(old, next) {
+	if old == nil || old == next || w.sharesCA(old, next) {
 		return true
 	}
 	log := w.log.With("issuer", next.Leaf.Issuer.String())
 	log.Info("holding back the new certificate until every caBundle has its CA")
-	lastCall := old.Leaf.NotAfter.Add(-min(time.Until(old.Leaf.NotAfter)/2, lastMinutes))
-	var judged []*[]entries
+	expiry := chain.Leaf(old).NotAfter
+	deadline := expiry.Add(-min(time.Until(expiry)/2, lastMinutes))
+	var judged []*[][]*x509.Certificate
 	var trustedAt time.Time
 	for w.keys.Current() == next {
 		// Verifying takes time, so it waits for a target to have been read again.
 		if held := w.held(); !slices.Equal(held, judged) {
 			judged = held
-			if slices.ContainsFunc(w.syncer.outlets, func(o *outlet) bool { return o.trusts(next) && !o.trusts(old) }) {
+			if slices.ContainsFunc(w.syncer.targets, func(t *targetLoop) bool { return t.trusts(next) && !t.trusts(old) }) {
 				log.Info("serving the new certificate, since a caBundle trusts it alone")
 				return true
 			}
-			if slices.ContainsFunc(w.syncer.outlets, func(o *outlet) bool { return !o.trusts(next) }) {
+			if slices.ContainsFunc(w.syncer.targets, func(t *targetLoop) bool { return !t.trusts(next) }) {
 				trustedAt = time.Time{}
 			} else if trustedAt.IsZero() {
 				trustedAt = time.Now()
@@ -64,7 +67,7 @@ func (w *Webhook) awaitTurn(ctx context.Context, next *tls.Certificate) bool {
 		case !trustedAt.IsZero() && time.Since(trustedAt) >= spread:
 			log.Info("serving the new certificate")
 			return true
-		case time.Now().After(lastCall):
+		case time.Now().After(deadline):
 			log.Warn("serving the new certificate early, since the old one is about to expire")
 			return true
 		case !wallclock.Sleep(ctx, handoverPoll):
@@ -74,8 +77,8 @@ func (w *Webhook) awaitTurn(ctx context.Context, next *tls.Certificate) bool {
 	return false
 }
 
-func (w *Webhook) held() (all []*[]entries) {
-	for _, out := range w.syncer.outlets {
+func (w *Webhook) held() (all []*[][]*x509.Certificate) {
+	for _, out := range w.syncer.targets {
 		all = append(all, out.held.Load())
 	}
 	return all
@@ -84,21 +87,21 @@ func (w *Webhook) held() (all []*[]entries) {
 // sharesCA reports whether one CA of the source vouches for both pairs, so that a caller notices no change.
 func (w *Webhook) sharesCA(a, b *tls.Certificate) bool {
 	source := w.syncer.bundle.Load()
-	return source != nil && slices.ContainsFunc(source.cas, func(ca *x509.Certificate) bool {
-		return verifies(a, entries{{ca: ca}}) && verifies(b, entries{{ca: ca}})
+	return source != nil && slices.ContainsFunc(source.CAs, func(ca *x509.Certificate) bool {
+		return verifies(a, ca) && verifies(b, ca)
 	})
 }
 
 // trusts reports whether every caBundle of the target vouched for pair when it was last read.
-func (o *outlet) trusts(pair *tls.Certificate) bool {
-	held := o.held.Load()
-	return held != nil && !slices.ContainsFunc(*held, func(cas entries) bool { return !verifies(pair, cas) })
+func (t *targetLoop) trusts(pair *tls.Certificate) bool {
+	held := t.held.Load()
+	return held != nil && !slices.ContainsFunc(*held, func(cas []*x509.Certificate) bool { return !verifies(pair, cas...) })
 }
 
-func verifies(pair *tls.Certificate, cas entries) bool {
+func verifies(pair *tls.Certificate, cas ...*x509.Certificate) bool {
 	options := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool()}
-	for _, e := range cas {
-		options.Roots.AddCert(e.ca)
+	for _, ca := range cas {
+		options.Roots.AddCert(ca)
 	}
 	for _, der := range pair.Certificate[1:] {
 		if cert, err := x509.ParseCertificate(der); err == nil {

@@ -20,7 +20,6 @@ func TestNewSaysWhatIsWrong(t *testing.T) {
 		}
 	}
 	from, to := []trust.Source{"file:in"}, []trust.Target{"file:out"}
-	refused(trust.Config{Sources: from}, "one target")
 	refused(trust.Config{Targets: to}, "one source")
 	refused(trust.Config{Sources: from, Targets: to, Overlap: new(-time.Second)}, "negative")
 	for source, want := range map[trust.Source]string{

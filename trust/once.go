@@ -10,12 +10,12 @@ import (
 // fault. If a source is of no use, it writes nothing. A CA in its overlap goes
 // with the first run after the overlap has ended.
 func (s *Syncer) Once(ctx context.Context) error {
-	return s.alone(func() error {
+	return s.exclusively(func() error {
 		var running sync.WaitGroup
-		for _, in := range s.inlets {
+		for _, in := range s.sources {
 			running.Go(func() {
 				for next, err := range in.source(ctx) {
-					s.take(in, next, err)
+					_ = s.take(in, next, err)
 					break
 				}
 			})
@@ -24,10 +24,10 @@ func (s *Syncer) Once(ctx context.Context) error {
 		if err := cmp.Or(ctx.Err(), faults(s.Status().Sources)); err != nil {
 			return err
 		}
-		for _, out := range s.outlets {
+		for _, out := range s.targets {
 			running.Go(func() {
 				result, err := out.sync(ctx, s.bundle.Load())
-				out.record(result.wrote, err)
+				out.record(result.Wrote, err)
 			})
 		}
 		running.Wait()

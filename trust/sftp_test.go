@@ -75,7 +75,7 @@ func TestSFTPFindsOrRefusesTheKeyAtTheStart(t *testing.T) {
 		wantError(t, err, want)
 	}
 	testfiles.Write(filepath.Join(home, ".ssh", "id_ecdsa"), []byte("\ufeff"), bytes.ReplaceAll(key, []byte("\n"), []byte("\r\n")))
-	testfiles.Write(filepath.Join(home, ".ssh", "known_hosts"), knownHosts)
+	testfiles.Write(filepath.Join(home, ".ssh", "known_hosts"), []byte("\ufeff"), knownHosts)
 	testpki.Must(0, newSyncer(config).Once(t.Context()))
 }
 

@@ -13,12 +13,15 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
+	"github.com/certrotor/certrotor/trust/internal/bundle"
+	"github.com/certrotor/certrotor/trust/internal/object"
 )
 
 // A signerSource merges the ClusterTrustBundles of one signer. It has a stream
 // for each version of their API, newest first, and follows the first that is served.
-type signerSource []objectStream
+type signerSource []object.Stream
 
 func newSignerSource(b *builder, signer string) (source, error) {
 	if domain, path, _ := strings.Cut(signer, "/"); domain == "" || path == "" {
@@ -26,25 +29,28 @@ func newSignerSource(b *builder, signer string) (source, error) {
 	}
 	var streams signerSource
 	for _, version := range []string{"v1", "v1beta1", "v1alpha1"} {
-		api, err := resource(b, partial("certificates.k8s.io", version, "ClusterTrustBundle"), "")
+		api, err := resource(b, object.Partial("certificates.k8s.io", version, "ClusterTrustBundle"), "")
 		if err != nil {
 			return nil, err
 		}
-		streams = append(streams, objectStream{API: api, FieldSelector: fields.OneTermEqualSelector("spec.signerName", signer).String()})
+		streams = append(streams, object.Stream{API: api, FieldSelector: fields.OneTermEqualSelector("spec.signerName", signer).String()})
 	}
 	return streams.follow, nil
 }
 
-func (s signerSource) follow(ctx context.Context) iter.Seq2[*bundle, error] {
-	return func(yield func(*bundle, error) bool) {
-		for failures := 1; ; failures++ {
+func (s signerSource) follow(ctx context.Context) iter.Seq2[*bundle.Bundle, error] {
+	return func(yield func(*bundle.Bundle, error) bool) {
+		var unserved retry.Counter
+		for {
 			for _, stream := range s {
-				if !followVersion(ctx, stream, yield) {
+				tryNext := followVersion(ctx, stream, yield)
+				if !tryNext {
 					return
 				}
 			}
 			err := errors.New("the cluster does not serve ClusterTrustBundles; before Kubernetes 1.37, turn on their feature gate and API version")
-			if !yield(nil, err) || !wallclock.Sleep(ctx, backoff(failures)) {
+			pause := unserved.Fail()
+			if !yield(nil, err) || !wallclock.Sleep(ctx, pause) {
 				return
 			}
 		}
@@ -52,7 +58,7 @@ func (s signerSource) follow(ctx context.Context) iter.Seq2[*bundle, error] {
 }
 
 // followVersion reports true if the version is not served, or not any more.
-func followVersion(ctx context.Context, stream objectStream, yield func(*bundle, error) bool) (unserved bool) {
+func followVersion(ctx context.Context, stream object.Stream, yield func(*bundle.Bundle, error) bool) (unserved bool) {
 	texts, listing := map[string]string{}, false
 	for event, err := range stream.Events(ctx) {
 		switch {
@@ -80,17 +86,17 @@ func followVersion(ctx context.Context, stream objectStream, yield func(*bundle,
 	return false
 }
 
-func mergeByName(texts map[string]string) (*bundle, error) {
+func mergeByName(texts map[string]string) (*bundle.Bundle, error) {
 	if len(texts) == 0 {
 		return nil, errors.New("the signer has no ClusterTrustBundle")
 	}
-	var parts []*bundle
+	var parts []*bundle.Bundle
 	for _, name := range slices.Sorted(maps.Keys(texts)) {
-		part, err := parseBundle([]byte(texts[name]))
+		part, err := bundle.Parse([]byte(texts[name]))
 		if err != nil {
 			return nil, fmt.Errorf("%q: %w", name, err)
 		}
 		parts = append(parts, part)
 	}
-	return merge(parts), nil
+	return bundle.Merge(parts), nil
 }

@@ -1,52 +1,36 @@
 package trust
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
 	"time"
+
+	"github.com/certrotor/certrotor/internal/truststatus"
 )
 
-// Status is a snapshot of a [Syncer].
-type Status struct {
-	// CAs counts the certificates in the bundle. It is zero until every source has been good once.
-	CAs int
-	// NotAfter is the expiry of the longest-lived one.
-	NotAfter time.Time
-	// Sources and Targets are in the order of the [Config], without repeats.
-	Sources, Targets []EndpointStatus
-}
+// Status is a snapshot of a [Syncer]: the bundle's CAs and NotAfter, and its Sources and Targets.
+type Status = truststatus.Status
 
-// EndpointStatus is a snapshot of one source or target.
-type EndpointStatus struct {
-	// Name is the [Source] or [Target].
-	Name string
-	// Err says what is wrong, or is nil. It is not nil before the first attempt has ended.
-	Err error
-	// GoodAt is when it was last found good, or made so. It is zero if it never was.
-	GoodAt time.Time
-	// Changes counts the contents taken from a source, or the writes to a target.
-	Changes uint64
-	// Failures counts the faults. One that lasts counts once.
-	Failures uint64
-}
+// EndpointStatus is a snapshot of one source or target: its Name, Err, GoodAt, Changes and Failures.
+type EndpointStatus = truststatus.EndpointStatus
 
 // Status returns a snapshot.
 func (s *Syncer) Status() Status {
 	var status Status
 	if b := s.bundle.Load(); b != nil {
-		status.CAs = len(b.cas)
-		for _, ca := range b.cas {
-			if ca.NotAfter.After(status.NotAfter) {
-				status.NotAfter = ca.NotAfter
-			}
-		}
+		status.CAs, status.NotAfter = len(b.CAs), b.NotAfter
 	}
-	for _, in := range s.inlets {
-		status.Sources = append(status.Sources, in.snapshot())
+	s.merging.Lock()
+	defer s.merging.Unlock()
+	for _, in := range s.sources {
+		source := in.snapshot()
+		source.Err = cmp.Or(source.Err, s.mergeFault.Err())
+		status.Sources = append(status.Sources, source)
 	}
-	for _, out := range s.outlets {
+	for _, out := range s.targets {
 		status.Targets = append(status.Targets, out.snapshot())
 	}
 	return status

@@ -1,6 +1,7 @@
 package trust
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -12,6 +13,8 @@ import (
 
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/latest"
+	"github.com/certrotor/certrotor/internal/retry"
+	"github.com/certrotor/certrotor/trust/internal/bundle"
 )
 
 // A Syncer keeps targets in step with sources. It is safe for concurrent use,
@@ -20,49 +23,47 @@ import (
 // It writes nothing until every source has been good once, since a part of the
 // bundle would take CAs away from the targets.
 type Syncer struct {
-	inlets  []*inlet
-	outlets []*outlet
+	sources []*sourceLoop
+	targets []*targetLoop
 	conn    *kube.Conn
 	running atomic.Bool
-	// merging guards the inlets' last bundles.
-	merging sync.Mutex
-	bundle  latest.Value[bundle]
-}
-
-// An inlet holds the last good content of one source.
-type inlet struct {
-	tracker
-	source source
-	last   *bundle
+	bundle  latest.Value[bundle.Bundle]
+	// merging guards the sources' last bundles, and mergeFault.
+	merging    sync.Mutex
+	mergeFault retry.Fault
+	log        *slog.Logger
 }
 
 // New checks config. It opens no connection and writes nothing.
 func New(config Config) (*Syncer, error) {
 	b := builder{config: config, overlap: *cmp.Or(config.Overlap, new(DefaultOverlap))}
 	switch {
-	case len(config.Sources) == 0 || len(config.Targets) == 0:
-		return nil, errors.New("trust: at least one source and one target are required")
+	case len(config.Sources) == 0:
+		return nil, errors.New("trust: at least one source is required")
 	case b.overlap < 0:
 		return nil, errors.New("the overlap is negative; use 0 to drop a CA at once")
 	}
-	s, log := new(Syncer), cmp.Or(config.Logger, slog.Default())
+	s := &Syncer{log: cmp.Or(config.Logger, slog.Default())}
 	for _, name := range distinct(config.Sources) {
 		source, err := b.source(name)
 		if err != nil {
 			return nil, fmt.Errorf("source %s: %w", withoutUser(string(name)), err)
 		}
-		in := &inlet{source: source}
-		in.start(log, "source", string(name))
-		s.inlets = append(s.inlets, in)
+		in := &sourceLoop{source: source}
+		in.start(s.log, "source", string(name))
+		if keepsRetiredCAs(name) {
+			in.log.Warn("this ConfigMap keeps a retired CA until it expires; to withdraw one, use a source of your own")
+		}
+		s.sources = append(s.sources, in)
 	}
 	for _, name := range distinct(config.Targets) {
-		target, err := b.target(name)
+		target, err := b.target(name, s.log.With("target", string(name)))
 		if err != nil {
 			return nil, fmt.Errorf("target %s: %w", withoutUser(string(name)), err)
 		}
-		out := &outlet{target: target, changed: latest.NewWakeup()}
-		out.start(log, "target", string(name))
-		s.outlets = append(s.outlets, out)
+		out := &targetLoop{target: target, changed: latest.NewWakeup()}
+		out.start(s.log, "target", string(name))
+		s.targets = append(s.targets, out)
 	}
 	s.conn = b.conn
 	return s, nil
@@ -80,33 +81,36 @@ func distinct[T comparable](all []T) (some []T) {
 // Run keeps the targets right until ctx ends, and then returns nil. Faults are
 // logged, shown in [Syncer.Status] and tried again.
 func (s *Syncer) Run(ctx context.Context) error {
-	return s.alone(func() error {
+	return s.exclusively(func() error {
 		var running sync.WaitGroup
-		for _, in := range s.inlets {
+		for _, in := range s.sources {
 			running.Go(func() { s.follow(ctx, in) })
 		}
-		for _, out := range s.outlets {
+		for _, out := range s.targets {
 			running.Go(func() { out.watch(ctx) })
-			running.Go(func() { out.keep(ctx, &s.bundle) })
+			running.Go(func() { out.run(ctx, &s.bundle) })
 		}
 		running.Wait()
 		return nil
 	})
 }
 
-func (s *Syncer) follow(ctx context.Context, in *inlet) {
-	for next, err := range in.source(ctx) {
-		switch newFault := s.take(in, next, err); {
-		case newFault && in.last == nil:
-			in.log.Error("waiting for the source; nothing is written until it is good", "error", err)
-		case newFault:
-			in.log.Warn("keeping the source's last good CAs", "error", err)
-		}
+// Bundle returns the merged CAs as PEM that Go's own reader takes whole. It is
+// nil until every source has been good once.
+func (s *Syncer) Bundle() []byte {
+	if b := s.bundle.Load(); b != nil {
+		return bytes.Clone(b.Text)
 	}
+	return nil
 }
 
-func (s *Syncer) alone(run func() error) error {
-	if s.running.Swap(true) {
+// Changed returns a channel that is closed at the bundle's next change. Call it
+// before [Syncer.Bundle] to miss nothing.
+func (s *Syncer) Changed() <-chan struct{} { return s.bundle.Changed() }
+
+func (s *Syncer) exclusively(run func() error) error {
+	wasRunning := s.running.Swap(true)
+	if wasRunning {
 		return errors.New("trust: Run or Once is already running")
 	}
 	defer s.running.Store(false)
@@ -114,25 +118,4 @@ func (s *Syncer) alone(run func() error) error {
 		defer s.conn.CloseIdle()
 	}
 	return run()
-}
-
-// take handles one reading of a source, and reports whether err is a new fault.
-func (s *Syncer) take(in *inlet, next *bundle, err error) (newFault bool) {
-	s.merging.Lock()
-	defer s.merging.Unlock()
-	if err != nil || next.equal(in.last) {
-		return in.record(false, err)
-	}
-	in.last = next
-	in.log.Info("read the source", "cas", len(next.cas))
-	var parts []*bundle
-	for _, each := range s.inlets {
-		parts = append(parts, each.last)
-	}
-	if !slices.Contains(parts, nil) {
-		if merged := merge(parts); !merged.equal(s.bundle.Load()) {
-			s.bundle.Store(merged)
-		}
-	}
-	return in.record(true, nil)
 }

@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/reload"
+	"github.com/certrotor/certrotor/trust/internal/cabundle"
 )
 
 // WebhookConfig describes a [Webhook].
@@ -44,8 +45,11 @@ type Webhook struct {
 
 // NewWebhook checks config and reads the key pair. It opens no connection.
 func NewWebhook(config WebhookConfig) (*Webhook, error) {
-	if config.Dir == "" {
+	switch {
+	case config.Dir == "":
 		return nil, errors.New("trust: Dir is required")
+	case len(config.Targets) == 0:
+		return nil, errors.New("trust: at least one target is required")
 	}
 	syncer, err := New(Config{
 		Sources: []Source{Source("file:" + filepath.Join(config.Dir, "ca.crt"))}, Targets: config.Targets,
@@ -54,8 +58,8 @@ func NewWebhook(config WebhookConfig) (*Webhook, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, out := range syncer.outlets {
-		if _, ok := out.target.(*caBundleTarget); !ok {
+	for _, out := range syncer.targets {
+		if _, ok := out.target.(*cabundle.Target); !ok {
 			return nil, fmt.Errorf("target %s: it has no caBundle; give it to a Syncer", out.snapshot().Name)
 		}
 	}
@@ -94,7 +98,7 @@ func (w *Webhook) Ready() error {
 	if err != nil {
 		return err
 	}
-	for _, out := range w.syncer.outlets {
+	for _, out := range w.syncer.targets {
 		if !out.trusts(pair) {
 			status := out.snapshot()
 			return errors.Join(fmt.Errorf("%s does not trust the certificate", status.Name), status.Err, w.syncer.Ready())

@@ -9,7 +9,7 @@ rules:
 - apiGroups: [""]
   resources: [configmaps]
   resourceNames:
-  # The CAs of the API server's clients, under the key client-ca-file.
+  # The CAs of the API server's clients, under the key client-ca-file. It keeps a retired CA until that expires.
   - extension-apiserver-authentication
   # The CAs of the API server itself, under the key ca.crt.
   - kube-root-ca.crt

@@ -1,4 +1,4 @@
-package trust
+package bundle
 
 import (
 	"bytes"
@@ -18,15 +18,16 @@ func isClean(data []byte, contents pemfile.Contents) bool {
 	}
 	for _, cert := range contents.Certificates {
 		var block *pem.Block
-		if block, data = pem.Decode(data); !isCertificate(block) || !bytes.Equal(block.Bytes, cert.Raw) {
+		block, data = pem.Decode(data)
+		if !IsCertificate(block) || !bytes.Equal(block.Bytes, cert.Raw) {
 			return false
 		}
 	}
 	return true
 }
 
-// isCertificate applies the test of [x509.CertPool.AppendCertsFromPEM].
-func isCertificate(block *pem.Block) bool {
+// IsCertificate applies the test of [x509.CertPool.AppendCertsFromPEM].
+func IsCertificate(block *pem.Block) bool {
 	return block != nil && block.Type == "CERTIFICATE" && len(block.Headers) == 0
 }
 

@@ -1,4 +1,4 @@
-package trust
+package localfile
 
 import "io/fs"
 

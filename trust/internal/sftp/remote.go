@@ -1,4 +1,4 @@
-package trust
+package sftp
 
 import (
 	"bytes"
@@ -10,10 +10,12 @@ import (
 	"io/fs"
 	"os"
 	"path"
-	"strings"
 	"time"
 
 	"github.com/pkg/sftp"
+
+	"github.com/certrotor/certrotor/internal/disk"
+	"github.com/certrotor/certrotor/trust/internal/localfile"
 )
 
 // A remoteFile is an SFTP target during one connection.
@@ -41,19 +43,14 @@ func (f remoteFile) holds(text []byte) bool {
 }
 
 func (f remoteFile) replace(text []byte) error {
-	if link, err := f.client.Lstat(f.path); err == nil && link.Mode()&fs.ModeSymlink != 0 {
-		if f.path, err = f.client.RealPath(f.path); err != nil {
-			return fmt.Errorf("follow the link: %w", err)
-		}
-	}
-	folder, prefix := path.Dir(f.path), "."+path.Base(f.path)+".certrotor-tmp-"
-	f.sweep(folder, prefix)
-	temp := path.Join(folder, prefix+rand.Text()[:8])
+	folder, name := path.Dir(f.path), path.Base(f.path)
+	temp := path.Join(folder, "."+name+".certrotor-tmp-"+rand.Text()[:8])
 	file, err := f.client.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
 	if err != nil {
 		return fmt.Errorf("create a file in %s: %w", folder, err)
 	}
-	if err = cmp.Or(f.fill(file, text), file.Close()); err == nil {
+	err = cmp.Or(f.fill(file, text), file.Close())
+	if err == nil {
 		err = f.rename(temp)
 	}
 	if err != nil {
@@ -65,9 +62,9 @@ func (f remoteFile) replace(text []byte) error {
 
 func (f remoteFile) fill(file *sftp.File, text []byte) error {
 	if f.hasModes {
-		mode := newFileMode
+		mode := localfile.NewMode
 		if created, err := file.Stat(); err == nil && f.old != nil {
-			mode = keptMode(f.old.Mode(), sameOwner(f.old, created))
+			mode = localfile.KeptMode(f.old.Mode(), sameOwner(f.old, created))
 		}
 		if err := file.Chmod(mode); err != nil {
 			return err
@@ -99,12 +96,12 @@ func (f remoteFile) rename(temp string) error {
 	return nil
 }
 
-// sweep removes what lost connections left behind. A recent file may be another replica's.
-func (f remoteFile) sweep(folder, prefix string) {
-	files, _ := f.client.ReadDir(folder)
+// removeLeftovers removes what lost connections left behind. A recent file may be another replica's.
+func (f remoteFile) removeLeftovers() {
+	files, _ := f.client.ReadDir(path.Dir(f.path))
 	for _, file := range files {
-		if strings.HasPrefix(file.Name(), prefix) && time.Since(file.ModTime()) > time.Hour {
-			_ = f.client.Remove(path.Join(folder, file.Name()))
+		if name, ok := disk.Leftover(file.Name()); ok && name == path.Base(f.path) && time.Since(file.ModTime()) > time.Hour {
+			_ = f.client.Remove(path.Join(path.Dir(f.path), file.Name()))
 		}
 	}
 }

@@ -1,4 +1,4 @@
-package trust
+package cabundle
 
 import (
 	"bytes"
@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/trust/internal/bundle"
 )
 
 // mark starts the line above a CA that is on its way out of a caBundle. With
@@ -35,7 +36,7 @@ func parseEntries(data []byte) (found entries, sound bool) {
 		_, stamp, _ := bytes.Cut(data[:len(data)-len(rest)], []byte(mark))
 		stamp, _, _ = bytes.Cut(stamp, []byte("\n"))
 		left, _ := time.Parse(time.RFC3339, string(bytes.TrimSpace(stamp)))
-		if ca, err := x509.ParseCertificate(block.Bytes); err == nil && isCertificate(block) {
+		if ca, err := x509.ParseCertificate(block.Bytes); err == nil && bundle.IsCertificate(block) {
 			found = found.with(ca, left)
 		}
 		data = rest
@@ -50,6 +51,13 @@ func (es entries) encode() (text []byte) {
 		text = append(text, pemfile.EncodeCertificates(e.ca.Raw)...)
 	}
 	return text
+}
+
+func (es entries) certificates() (cas []*x509.Certificate) {
+	for _, e := range es {
+		cas = append(cas, e.ca)
+	}
+	return cas
 }
 
 func (es entries) index(ca *x509.Certificate) int {

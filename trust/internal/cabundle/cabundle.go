@@ -1,0 +1,149 @@
+// Package cabundle keeps a bundle in the caBundle fields of an API object.
+package cabundle
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"iter"
+	"log/slog"
+	"slices"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/retry"
+	"github.com/certrotor/certrotor/trust/internal/bundle"
+	"github.com/certrotor/certrotor/trust/internal/object"
+)
+
+// A Target is the caBundle fields of one API object.
+type Target struct {
+	kind      Kind
+	name      string
+	api       *kube.Resource[*object.Object, *object.List]
+	overlap   overlap
+	log       *slog.Logger
+	untouched retry.Fault
+}
+
+// New returns a Target in which a CA stays for period after it has left the bundle.
+func New(conn *kube.Conn, kind Kind, name string, period time.Duration, log *slog.Logger) (*Target, error) {
+	api, err := kind.api.On(conn, "")
+	return &Target{kind: kind, name: name, api: api, overlap: overlap{period: period}, log: log}, err
+}
+
+// Changes yields at each change of the object, and the errors of its watch.
+func (t *Target) Changes(ctx context.Context) iter.Seq[error] {
+	return func(yield func(error) bool) {
+		for _, err := range (object.Stream{API: t.api, FieldSelector: listwatch.ByName(t.name)}).One(ctx) {
+			if !yield(err) {
+				return
+			}
+		}
+	}
+}
+
+// Sync patches the fields that are not right.
+func (t *Target) Sync(ctx context.Context, b *bundle.Bundle) (result bundle.Synced, err error) {
+	// A conflict means that someone else wrote in between, most often another replica.
+	for range 5 {
+		result, err = t.attempt(ctx, b)
+		if !apierrors.IsConflict(err) {
+			break
+		}
+	}
+	if apierrors.IsNotFound(err) {
+		err = errors.New("the " + t.kind.api.Kind + " does not exist yet")
+	}
+	return result, err
+}
+
+type patchStep struct {
+	Op    string `json:"op"`
+	Path  string `json:"path"`
+	Value string `json:"value"`
+}
+
+func (t *Target) attempt(ctx context.Context, b *bundle.Bundle) (bundle.Synced, error) {
+	t.overlap.follow(b, time.Now())
+	current, err := t.api.Get(ctx, t.name, metav1.GetOptions{})
+	if err != nil {
+		return bundle.Synced{}, err
+	}
+	fields, err := t.fields(current)
+	if err != nil {
+		return bundle.Synced{}, err
+	}
+	// With the version in it, the patch fails if the webhooks have moved since they were read.
+	steps := []patchStep{{"replace", "/metadata/resourceVersion", current.ResourceVersion}}
+	var wanted []entries
+	now := time.Now()
+	for _, f := range fields {
+		held, sound := parseEntries(f.data)
+		want := t.overlap.want(held, now)
+		wanted = append(wanted, want)
+		if !sound || !want.equal(held) {
+			steps = append(steps, patchStep{"add", f.path, base64.StdEncoding.EncodeToString(want.encode())})
+		}
+	}
+	result := bundle.Synced{Wrote: len(steps) > 1, Due: t.overlap.due(wanted)}
+	if i := slices.IndexFunc(fields, field.usesSystemRoots); i >= 0 {
+		t.log.Warn("filling the empty caBundle of a webhook with a URL, which used the system's roots; its certificate must now come from the bundle", "host", fields[i].host)
+	}
+	if result.Wrote {
+		if fields, err = t.patch(ctx, steps); err != nil {
+			return bundle.Synced{}, err
+		}
+	}
+	t.overlap.remember(wanted)
+	for _, f := range fields {
+		held, _ := parseEntries(f.data)
+		if slices.ContainsFunc(b.CAs, func(ca *x509.Certificate) bool { return held.index(ca) < 0 }) {
+			return bundle.Synced{}, errors.New("the API server stored another caBundle; look for an admission policy that changes it")
+		}
+		result.Held = append(result.Held, held.certificates())
+	}
+	return result, nil
+}
+
+// fields returns the caBundles to keep, which are at least one.
+func (t *Target) fields(o *object.Object) (own []field, err error) {
+	all, err := t.kind.fields(o)
+	var untouched error
+	for _, f := range all {
+		if f.isThirdParty(all) {
+			untouched = errors.Join(untouched, fmt.Errorf("the webhook at %q has an empty caBundle, so it uses the system's roots; to have it filled, set it to Cg==", f.host))
+		} else {
+			own = append(own, f)
+		}
+	}
+	if len(own) == 0 {
+		return nil, errors.Join(err, untouched)
+	}
+	t.untouched.Set(untouched, func() {
+		if untouched != nil {
+			t.log.Warn("leaving a webhook alone", "reason", untouched)
+		}
+	})
+	return own, nil
+}
+
+func (t *Target) patch(ctx context.Context, steps []patchStep) ([]field, error) {
+	patch, err := json.Marshal(steps)
+	if err != nil {
+		return nil, err
+	}
+	stored, err := t.api.Patch(ctx, t.name, types.JSONPatchType, patch, metav1.PatchOptions{FieldManager: "certrotor"})
+	if err != nil {
+		return nil, err
+	}
+	return t.fields(stored)
+}

@@ -1,0 +1,89 @@
+package cabundle
+
+import (
+	"slices"
+	"time"
+
+	"github.com/certrotor/certrotor/trust/internal/bundle"
+)
+
+// maxSkew is how far ahead another replica's clock may be. A later mark is void.
+const maxSkew = 10 * time.Minute
+
+// An overlap decides what the caBundles of one object should hold. It does no I/O.
+//
+// A replica may see a change of the source a minute after another, and neither
+// knows who is ahead. So each marks the CAs that its own source lacks, and
+// leaves the other's marks alone until its source changes or they run out.
+type overlap struct {
+	period time.Duration
+	source *bundle.Bundle
+	// sourceChanged holds from a change of the source until the object has caught up.
+	sourceChanged bool
+	// leaving has the CAs to put back if the object is wiped during their overlap.
+	leaving entries
+}
+
+// follow takes note of the CAs that have left the source.
+func (o *overlap) follow(source *bundle.Bundle, now time.Time) {
+	if source != o.source && o.source != nil {
+		for _, ca := range o.source.CAs {
+			o.leaving = o.leaving.with(ca, stamp(now))
+		}
+	}
+	o.sourceChanged, o.source = o.sourceChanged || source != o.source, source
+	o.leaving = slices.DeleteFunc(o.leaving, func(e entry) bool { return source.Has(e.ca) || o.ended(e, now) })
+}
+
+// remember takes note of the marked CAs that every caBundle holds. One that
+// only some hold is not for the other webhooks to trust.
+func (o *overlap) remember(bundles []entries) {
+	o.sourceChanged = false
+	for _, e := range bundles[0] {
+		if !o.source.Has(e.ca) && !slices.ContainsFunc(bundles, func(b entries) bool { return b.index(e.ca) < 0 }) {
+			o.leaving = o.leaving.with(e.ca, e.left)
+		}
+	}
+}
+
+// want returns what should stand in place of held.
+func (o *overlap) want(held entries, now time.Time) (want entries) {
+	for _, ca := range o.source.CAs {
+		want = append(want, entry{ca: ca})
+	}
+	for _, e := range held {
+		if e.left.After(now.Add(maxSkew)) {
+			e.left = time.Time{}
+		}
+		switch inSource := o.source.Has(e.ca); {
+		case !inSource && e.left.IsZero():
+			want = want.with(e.ca, stamp(now))
+		case !inSource || !o.sourceChanged && !o.ended(e, now):
+			want = want.with(e.ca, e.left)
+		}
+	}
+	for _, e := range o.leaving {
+		// In the last tenth of the overlap, a replica with a faster clock may have removed it.
+		if held.index(e.ca) >= 0 || now.Sub(e.left) < o.period/10*9 {
+			want = want.with(e.ca, e.left)
+		}
+	}
+	return slices.DeleteFunc(want, func(e entry) bool { return !o.source.Has(e.ca) && o.ended(e, now) })
+}
+
+func (o *overlap) ended(e entry, now time.Time) bool {
+	return o.period == 0 || !now.Before(e.left.Add(o.period))
+}
+
+// due returns when the first mark runs out, or zero.
+func (o *overlap) due(bundles []entries) (first time.Time) {
+	for _, e := range slices.Concat(bundles...) {
+		if end := e.left.Add(o.period); !e.left.IsZero() && (first.IsZero() || end.Before(first)) {
+			first = end
+		}
+	}
+	return first
+}
+
+// stamp rounds up to the second, so that no overlap is cut short.
+func stamp(now time.Time) time.Time { return now.Truncate(time.Second).Add(time.Second) }
