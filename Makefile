@@ -1,10 +1,17 @@
 GOLANGCI_LINT := bin/golangci-lint-v2.15.0/golangci-lint
 NFPM := bin/nfpm-v2.48.0/nfpm
+APIDIFF := bin/apidiff-v0.0.0-20261211212107-2c960c75c82f/apidiff
+RELEASE := 12587d7
+
+# go.mod names the oldest client-go that works, so that importing us upgrades
+# nobody. Releases and benchmarks use the newest that this Go builds.
+NEWEST_CLIENT_GO := v0.37.4
+NEWEST := GOFLAGS=-modfile=$(CURDIR)/bin/newest.mod
 
 # The race detector needs cgo, and so a C compiler.
 RACE := $(shell [ "$$(go env CGO_ENABLED)" = 1 ] && command -v "$$(go env CC)" >/dev/null && echo -race)
 
-.PHONY: build demo test lint e2e wine cross simulation soak fuzz bench dist
+.PHONY: build demo test test-newest lint apidiff e2e wine cross simulation soak fuzz bench dist
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/certrotor
@@ -14,6 +21,13 @@ demo: build
 
 test:
 	go test $(RACE) -timeout 30m ./...
+
+test-newest: bin/newest.mod
+	$(NEWEST) go vet -tags e2e ./...
+	$(NEWEST) go test -short ./compat/... ./csr/... ./fake/... ./internal/kube/... ./node/... ./transport/... ./store/secret/... ./trust/...
+
+apidiff: $(APIDIFF)
+	.ci/apidiff $(APIDIFF) $(RELEASE)
 
 lint: $(GOLANGCI_LINT)
 	go vet -tags e2e ./... ./e2e/testdata/peer
@@ -42,11 +56,20 @@ fuzz:
 	  go test $$package -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 1x || exit; done
 
 BENCH := .
-bench:
-	go test -tags e2e -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 1h ./e2e
+bench: bin/newest.mod
+	$(NEWEST) go test -tags e2e -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 1h ./e2e
 
-dist: $(NFPM)
-	deploy/dist $(NFPM)
+dist: $(NFPM) bin/newest.mod
+	$(NEWEST) deploy/dist $(NFPM)
+
+bin/newest.mod: go.mod go.sum Makefile
+	mkdir -p bin && cp go.mod bin/next.mod && cp go.sum bin/next.sum
+	go get -modfile bin/next.mod $(foreach module,api apimachinery client-go,k8s.io/$(module)@$(NEWEST_CLIENT_GO))
+	go list -modfile bin/next.mod -mod=mod -tags e2e -test -deps ./... ./e2e/testdata/peer >/dev/null
+	mv bin/next.sum bin/newest.sum && mv bin/next.mod $@
+
+$(APIDIFF):
+	GOBIN="$(CURDIR)/$(@D)" go install golang.org/x/exp/cmd/apidiff@$(subst bin/apidiff-,,$(@D))
 
 $(GOLANGCI_LINT):
 	GOBIN="$(CURDIR)/$(@D)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(subst bin/golangci-lint-,,$(@D))

@@ -56,7 +56,7 @@ func (t *Target) Sync(_ context.Context, b *bundle.Bundle) (result bundle.Synced
 	}
 	if result.Wrote || !t.swept {
 		t.swept = true
-		removeLeftovers(path)
+		disk.RemoveLeftovers(path)
 	}
 	return result, nil
 }
@@ -79,16 +79,6 @@ func replace(path string, text []byte) error {
 		return fmt.Errorf("%w; make its folder first", err)
 	}
 	return err
-}
-
-func removeLeftovers(path string) {
-	folder, name := filepath.Split(path)
-	files, _ := os.ReadDir(folder)
-	for _, file := range files {
-		if intended, ok := disk.Leftover(file.Name()); ok && intended == name {
-			_ = os.Remove(filepath.Join(folder, file.Name()))
-		}
-	}
 }
 
 // KeptMode is for the file that replaces one. If that changes its owner or

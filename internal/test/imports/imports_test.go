@@ -1,0 +1,64 @@
+// Package imports_test guards what each package makes its importers link.
+package imports_test
+
+import (
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+)
+
+const module = "github.com/certrotor/certrotor/"
+
+// dependencies returns all that each package of the module links, with the module's own as ./PATH.
+func dependencies(t *testing.T) map[string][]string {
+	out, err := exec.Command("go", "list", "-f", `{{.ImportPath}} {{join .Deps " "}}`, module+"...").Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	all := map[string][]string{}
+	for line := range strings.Lines(strings.ReplaceAll(string(out), module, "./")) {
+		fields := strings.Fields(line)
+		all[fields[0]] = fields[1:]
+	}
+	return all
+}
+
+func under(pattern string) func(path string) bool {
+	return regexp.MustCompile(`^(` + pattern + `)(/|$)`).MatchString
+}
+
+func TestHeavyDependenciesStayInTheirPackages(t *testing.T) {
+	const programs, tests = `\./(cmd|examples)`, `\./(internal/test|e2e)`
+	all := dependencies(t)
+	for dependency, allowed := range map[string]string{
+		`k8s.io/client-go/util/certificate`:       tests,
+		`k8s.io/client-go/(kubernetes|informers)`: tests + `|\./(compat|examples)`,
+		`\./internal/test|testing`:                tests + `|\./fake`,
+		`github.com/prometheus`:                   programs + `|\./metrics`,
+		`github.com/spf13/cobra`:                  programs,
+		`github.com/google/go-tpm`:                programs + `|\./keys/tpm`,
+		`github.com/pkg/sftp`:                     programs + `|\./(trust|agent|internal/agent)`,
+		`golang.org/x/crypto/ssh`:                 programs + `|\./(trust|agent|internal/agent|hostkey)`,
+	} {
+		for name, linked := range all {
+			i := slices.IndexFunc(linked, under(dependency))
+			if i >= 0 && !under(allowed)(name) {
+				t.Errorf("%s links %s", name, linked[i])
+			}
+		}
+	}
+}
+
+func TestImportsPointDown(t *testing.T) {
+	layers := strings.Fields("agent compat/certificate metrics approver node trust reload transport manager hostkey csr store keys jitter")
+	all := dependencies(t)
+	for i, lower := range layers {
+		for _, upper := range layers[:i] {
+			if slices.Contains(all["./"+lower], "./"+upper) {
+				t.Errorf("%s links %s", lower, upper)
+			}
+		}
+	}
+}
