@@ -22,13 +22,13 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/clock"
 
-	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
 
@@ -66,14 +66,16 @@ type Cluster struct {
 	mu       sync.Mutex
 	config   Config
 	id       string
-	ca       *authority
+	cas      atomic.Pointer[authorities]
 	requests *table[*certv1.CertificateSigningRequest]
 	nodes    *table[*corev1.Node]
 }
 
 // New returns a Cluster with a new CA, no Node and no request.
 func New(config Config) *Cluster {
-	c := &Cluster{config: config, id: rand.Text(), ca: newAuthority()}
+	c := &Cluster{config: config, id: rand.Text()}
+	first := newAuthority()
+	c.cas.Store(&authorities{first, []*authority{first}})
 	c.requests = newTable(&c.mu, requestResource(), requestFields, func() *certv1.CertificateSigningRequest {
 		return new(certv1.CertificateSigningRequest)
 	})
@@ -96,16 +98,6 @@ func (c *Cluster) Configure(config Config) {
 
 // ID returns the UID of the namespace kube-system, by which a host's proof names the Cluster.
 func (c *Cluster) ID() string { return c.id }
-
-// Roots returns a pool with the Cluster's CA.
-func (c *Cluster) Roots() *x509.CertPool {
-	pool := x509.NewCertPool()
-	pool.AddCert(c.ca.root.Leaf)
-	return pool
-}
-
-// CABundle returns the Cluster's CA as PEM.
-func (c *Cluster) CABundle() []byte { return pemfile.EncodeCertificates(c.ca.root.Leaf.Raw) }
 
 // CloseWatches ends every open watch, as a real server does whenever it likes.
 func (c *Cluster) CloseWatches() {

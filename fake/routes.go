@@ -29,7 +29,14 @@ func (s *Server) routes() http.Handler {
 	mux := http.NewServeMux()
 	handle := func(pattern, version, kind string, serve func(reply, caller) error) {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+			s.cluster.mu.Lock()
+			w.Header().Set("Date", s.cluster.now().UTC().Format(http.TimeFormat))
+			s.cluster.mu.Unlock()
 			to := reply{w, r, version, kind}
+			// The whole object goes out all the same, and the client drops all but its metadata.
+			if strings.Contains(r.Header.Get("Accept"), "as=PartialObjectMetadata") {
+				to.version, to.kind = metav1.SchemeGroupVersion.String(), "PartialObjectMetadata"
+			}
 			who, err := s.authenticate(r)
 			if err == nil {
 				err = serve(to, who)
@@ -56,21 +63,22 @@ func (s *Server) routes() http.Handler {
 		return to.object(s.cluster.CSRsAs(who.name).Get(to.request.Context(), to.request.PathValue("name"), metav1.GetOptions{}))
 	})
 	handle("GET "+nodes, "v1", "Node", func(to reply, who caller) error {
-		if own, isNode := strings.CutPrefix(who.name, "system:node:"); !isNode || to.request.FormValue("fieldSelector") != listwatch.ByName(own) {
+		own, isNode := strings.CutPrefix(who.name, "system:node:")
+		if who.name != admin && (!isNode || to.request.FormValue("fieldSelector") != listwatch.ByName(own)) {
 			return notOwnNode()
 		}
 		return listOrWatch(to, &NodeClient{s.cluster, who.name})
 	})
 	handle("GET "+nodes+"/{name}", "v1", "Node", func(to reply, who caller) error {
 		name := to.request.PathValue("name")
-		if who.name != "system:node:"+name {
+		if who.name != admin && who.name != "system:node:"+name {
 			return notOwnNode()
 		}
 		return to.object((&NodeClient{s.cluster, who.name}).Get(to.request.Context(), name, metav1.GetOptions{}))
 	})
 	handle("PATCH "+nodes+"/{name}", "v1", "Node", func(to reply, who caller) error {
 		name, kind := to.request.PathValue("name"), types.PatchType(to.request.Header.Get("Content-Type"))
-		if who.name != "system:node:"+name {
+		if who.name != admin && who.name != "system:node:"+name {
 			return notOwnNode()
 		}
 		patch, err := io.ReadAll(to.request.Body)
@@ -107,8 +115,8 @@ func (s *Server) authenticate(r *http.Request) (caller, error) {
 		}
 	}
 	token, hasToken := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
-	if _, known := s.tokens.Load(token); known {
-		return caller{"system:bootstrap:fake", []string{"system:bootstrappers"}}, nil
+	if user, known := s.tokens.Load(token); known {
+		return user.(caller), nil
 	}
 	if len(chain) == 0 && !hasToken {
 		return caller{}, apierrors.NewForbidden(requestResource(), "", errors.New(`user "system:anonymous" may do nothing`))

@@ -4,12 +4,12 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
 	"encoding/base64"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
+	"strings"
 	"sync"
 )
 
@@ -21,7 +21,7 @@ type Server struct {
 	listener net.Listener
 	http     *http.Server
 	stopped  sync.WaitGroup
-	tokens   sync.Map // of the bootstrap tokens that are accepted
+	tokens   sync.Map // from each accepted token to its caller
 }
 
 // Serve answers on listener, which should be on loopback, until [Server.Close].
@@ -31,14 +31,11 @@ func (c *Cluster) Serve(listener net.Listener) *Server {
 		listener = newPipeListener()
 	}
 	s := &Server{cluster: c, listener: listener}
-	pair := newPair(&x509.Certificate{
-		DNSNames: []string{"localhost", pipeHost}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1), net.IPv6loopback},
-		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
-	}, c.ca.root)
+	pair := func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return c.cas.Load().signing.apiServer, nil }
 	s.http = &http.Server{
 		Handler:   s.routes(),
 		ErrorLog:  slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
-		TLSConfig: &tls.Config{Certificates: []tls.Certificate{*pair}, ClientAuth: tls.RequestClientCert},
+		TLSConfig: &tls.Config{GetCertificate: pair, ClientAuth: tls.RequestClientCert},
 	}
 	s.stopped.Go(func() { _ = s.http.ServeTLS(listener, "", "") })
 	return s
@@ -60,8 +57,15 @@ func (s *Server) Dial(ctx context.Context, _, _ string) (net.Conn, error) {
 
 // BootstrapKubeconfig returns a kubeconfig with a new bootstrap token.
 func (s *Server) BootstrapKubeconfig() []byte {
-	token := rand.Text()
-	s.tokens.Store(token, true)
+	random := strings.ToLower(rand.Text())
+	return s.kubeconfig(random[:6]+"."+random[6:22], caller{"system:bootstrap:" + random[:6], []string{"system:bootstrappers"}})
+}
+
+// AdminKubeconfig returns a kubeconfig with a new token that may also read and patch every Node.
+func (s *Server) AdminKubeconfig() []byte { return s.kubeconfig(rand.Text(), caller{name: admin}) }
+
+func (s *Server) kubeconfig(token string, user caller) []byte {
+	s.tokens.Store(token, user)
 	return fmt.Appendf(nil, `apiVersion: v1
 kind: Config
 clusters:
@@ -77,5 +81,5 @@ current-context: fake
 `, s.listener.Addr(), base64.StdEncoding.EncodeToString(s.cluster.CABundle()), token)
 }
 
-// RevokeTokens makes every bootstrap token so far answer 401.
+// RevokeTokens makes every token so far answer 401.
 func (s *Server) RevokeTokens() { s.tokens.Clear() }

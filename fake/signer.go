@@ -2,12 +2,8 @@ package fake
 
 import (
 	"cmp"
-	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/rand"
-	"crypto/tls"
 	"crypto/x509"
-	"crypto/x509/pkix"
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
@@ -52,42 +48,11 @@ func (c *Cluster) issue(spec certv1.CertificateSigningRequestSpec) (chain [][]by
 	if c.config.Edit != nil {
 		c.config.Edit(leaf)
 	}
-	issuer := c.ca.root
+	ca := c.cas.Load().signing
+	issuer := ca.root
 	if c.config.Intermediate {
-		issuer, chain = c.ca.intermediate, c.ca.intermediate.Certificate
+		issuer, chain = ca.intermediate, ca.intermediate.Certificate
 	}
 	der, err := x509.CreateCertificate(rand.Reader, leaf, issuer.Leaf, leaf.PublicKey, issuer.PrivateKey)
 	return append([][]byte{der}, chain...), err
-}
-
-type authority struct {
-	root, intermediate *tls.Certificate
-}
-
-func newAuthority() *authority {
-	template := func(name string) *x509.Certificate {
-		return &x509.Certificate{Subject: pkix.Name{CommonName: name}, IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign}
-	}
-	root := newPair(template("fake-ca"), nil)
-	return &authority{root, newPair(template("fake-intermediate"), root)}
-}
-
-// newPair makes one of the Cluster's own certificates, valid at any time that a
-// test may set. A nil issuer means self-signed.
-func newPair(template *x509.Certificate, issuer *tls.Certificate) *tls.Certificate {
-	template.NotBefore, template.NotAfter = time.Unix(0, 0), time.Date(2200, 1, 1, 0, 0, 0, 0, time.UTC)
-	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
-	if issuer == nil {
-		issuer = &tls.Certificate{Leaf: template, PrivateKey: key}
-	}
-	der := must(x509.CreateCertificate(rand.Reader, template, issuer.Leaf, key.Public(), issuer.PrivateKey))
-	return pemfile.NewPair([]*x509.Certificate{must(x509.ParseCertificate(der))}, key)
-}
-
-// must is for steps whose input is fixed in this package.
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
 }
