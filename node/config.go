@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"crypto"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -14,7 +15,11 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/hostkey"
+	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/jitter"
+	"github.com/certrotor/certrotor/keys"
+	"github.com/certrotor/certrotor/store"
 )
 
 // The prefixes of the two certificates' files in [Config.Dir], as the kubelet names them.
@@ -23,7 +28,7 @@ const (
 	ServingPrefix = "kubelet-server"
 )
 
-// Config describes a node. Dir and Kubeconfig are required.
+// Config describes a node. Dir is required, and so is Kubeconfig outside a pod.
 type Config struct {
 	// Name is the name of the Node object, in any letter case. The default is the host's name.
 	Name string
@@ -35,16 +40,24 @@ type Config struct {
 	// BootstrapKubeconfig has a token or certificate that may ask for a client
 	// certificate. It is read afresh whenever the node has none that works.
 	BootstrapKubeconfig string
+	// HostKey, if set, signs each request for a client certificate: see package
+	// hostkey. Proofs and certificates then go by the API server's clock.
+	HostKey crypto.Signer
+	// FollowCAs takes the cluster's CAs from [Node.SetCAs], and keeps them in Dir as [CAFile].
+	FollowCAs bool
 
 	// Addresses picks the names of the serving certificate.
 	Addresses Addresses
 	// NoServing keeps no serving certificate.
 	NoServing bool
-	// NoClient keeps no client certificate, and uses the credentials in Kubeconfig as they are.
+	// NoClient keeps no client certificate, and uses the credentials in Kubeconfig
+	// as they are. With no Kubeconfig it uses the pod's service account.
 	NoClient bool
 
 	KeyType csr.KeyType
-	// Lifetime is a wish, of at least ten minutes. Zero leaves it to the signer.
+	// Keys, in place of KeyType, makes keys that need not be exportable.
+	Keys keys.Provider
+	// Lifetime is the one to ask for, of at least ten minutes. Zero leaves it to the signer.
 	Lifetime time.Duration
 	Window   jitter.Window
 	// Keep is the number of generations of each certificate to keep. Zero means three.
@@ -56,15 +69,36 @@ type Config struct {
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 }
 
+// Validate makes the checks of [New] that write and lock nothing. It reads the kubeconfigs.
+func (c Config) Validate() error {
+	_, _, err := c.prepare()
+	return err
+}
+
+// prepare returns c with its defaults, and the kubeconfig to start from.
+func (c Config) prepare() (Config, *kubeconfig.File, error) {
+	c, err := c.complete()
+	if err != nil {
+		return c, nil, err
+	}
+	file, err := c.firstKubeconfig()
+	if err == nil && c.NoClient {
+		_, err = file.WithToken()
+	}
+	return c, file, err
+}
+
 // complete checks c, and returns it with its defaults and with absolute paths.
 func (c Config) complete() (Config, error) {
 	switch {
 	case c.Dir == "":
 		return c, errors.New("no folder for the certificates is named")
-	case c.Kubeconfig == "":
+	case c.Kubeconfig == "" && !c.NoClient:
 		return c, errors.New("no kubeconfig is named; name one, which a bootstrap will write if it is missing")
 	case c.NoClient && c.NoServing:
 		return c, errors.New("both certificates are turned off; keep at least one")
+	case c.NoClient && c.HostKey != nil:
+		return c, errors.New("a host key is for the client certificate, which is turned off; drop one")
 	}
 	var err error
 	if c.Name == "" {
@@ -72,8 +106,10 @@ func (c Config) complete() (Config, error) {
 			return c, fmt.Errorf("%w; give the node a name", err)
 		}
 	}
-	if c.Name = strings.ToLower(strings.TrimSpace(c.Name)); len(validation.IsDNS1123Subdomain(c.Name)) > 0 {
-		return c, fmt.Errorf("%q cannot be the name of a Node; use letters, digits, dashes and dots", c.Name)
+	c.Name = strings.ToLower(strings.TrimSuffix(strings.TrimSpace(c.Name), "."))
+	if len(validation.IsDNS1123Subdomain(c.Name)) > 0 {
+		return c, fmt.Errorf("%q cannot be the name of a Node; use up to 253 of a-z, 0-9, dashes and dots, "+
+			"with a letter or digit at each end and on each side of a dot", c.Name)
 	}
 	for _, path := range []*string{&c.Dir, &c.Kubeconfig, &c.BootstrapKubeconfig} {
 		if *path != "" {
@@ -82,13 +118,20 @@ func (c Config) complete() (Config, error) {
 			}
 		}
 	}
-	if c.Kubeconfig == c.BootstrapKubeconfig || sameFile(c.Kubeconfig, c.BootstrapKubeconfig) {
+	if c.Kubeconfig != "" && c.Kubeconfig == c.BootstrapKubeconfig || sameFile(c.Kubeconfig, c.BootstrapKubeconfig) {
 		return c, errors.New("the kubeconfig would overwrite the bootstrap kubeconfig; name two files")
 	}
 	if c.Logger == nil {
 		c.Logger = slog.Default()
 	}
-	return c, errors.Join(c.Addresses.validate(), c.KeyType.Validate(), c.Window.Validate(), c.clientSpec().Validate())
+	if c.HostKey != nil {
+		err = hostkey.CheckKey(c.HostKey.Public())
+	}
+	return c, errors.Join(err, c.Addresses.validate(), c.KeyType.Validate(), c.Window.Validate(), c.clientSpec().Validate())
+}
+
+func (c Config) files(prefix string) store.Config {
+	return store.Config{Dir: c.Dir, Prefix: prefix, Keep: c.Keep, Keys: c.Keys}
 }
 
 func sameFile(a, b string) bool {

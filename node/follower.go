@@ -1,11 +1,14 @@
 package node
 
 import (
+	"context"
+	"crypto/x509"
 	"fmt"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/manager"
 )
@@ -17,14 +20,45 @@ type addressFollower struct {
 	// last is the latest template's names, or the reason for having none.
 	last     string
 	unusable []string
+	// renewing is the latest certificate that needed replacing while the Node had no address.
+	renewing *x509.Certificate
 }
 
-// update takes nil for a Node that does not exist.
-func (f *addressFollower) update(object *corev1.Node) {
+func (n *Node) followAddresses(ctx context.Context) {
+	for f := (addressFollower{config: n.config, serving: n.serving}); ctx.Err() == nil; {
+		objectChanged, statusChanged := n.object.Changed(), n.serving.StatusChanged()
+		f.apply(f.template(n.object.Load()))
+		select {
+		case <-ctx.Done():
+		case <-objectChanged:
+		case <-statusChanged:
+		}
+	}
+}
+
+func (f *addressFollower) apply(template csr.Template, none error) {
+	next := fmt.Sprint(template.Names(), none)
+	if next == f.last {
+		return
+	}
+	f.last = next
+	if none == nil {
+		none = f.serving.SetTemplate(template)
+	}
+	if none != nil {
+		f.serving.ClearTemplate(none)
+	}
+}
+
+// template returns the names to ask for, or why there are none.
+func (f *addressFollower) template(reading *nodeReading) (csr.Template, error) {
+	if reading.unknown != nil {
+		return csr.Template{}, reading.unknown
+	}
 	var status []corev1.NodeAddress
 	why := fmt.Errorf("the Node %s does not exist", f.config.Name)
-	if object != nil {
-		status, why = object.Status.Addresses, fmt.Errorf("the Node %s has no address to ask for", f.config.Name)
+	if reading.object != nil {
+		status, why = reading.object.Status.Addresses, fmt.Errorf("the Node %s has no address to ask for", f.config.Name)
 	}
 	picked, unusable := f.config.Addresses.pick(status)
 	for _, problem := range unusable {
@@ -36,22 +70,25 @@ func (f *addressFollower) update(object *corev1.Node) {
 
 	template := f.config.servingTemplate(picked)
 	wanted := names.Set(template.Names()).Alternative()
-	if len(picked) == 0 && (len(wanted) == 0 || f.wouldLose(wanted)) {
-		if f.last != why.Error() {
-			f.serving.ClearTemplate(why)
-		}
-		f.last = why.Error()
-	} else if f.last != wanted.String() {
-		if err := f.serving.SetTemplate(template); err != nil {
-			f.serving.ClearTemplate(err)
-		}
-		f.last = wanted.String()
+	if len(picked) > 0 || len(wanted) > 0 && !f.wouldLose(wanted) {
+		return template, nil
 	}
+	// With no address, the names that the certificate has are the best that is known.
+	serving := f.serving.Status()
+	needed := slices.Contains([]manager.Reason{manager.Due, manager.Forced, manager.Expired, manager.Rejected}, serving.Reason)
+	if needed && nodeOf(serving.Certificate) == f.config.Name {
+		f.renewing = serving.Certificate
+	}
+	if f.renewing == nil || !f.renewing.Equal(serving.Certificate) {
+		return csr.Template{}, why
+	}
+	template.DNSNames, template.IPAddresses = append(template.DNSNames, f.renewing.DNSNames...), append(template.IPAddresses, f.renewing.IPAddresses...)
+	return template, nil
 }
 
 // wouldLose reports whether the certificate has a name beyond these. An empty
 // list is a Node that is starting, so extra names alone do not replace it.
 func (f *addressFollower) wouldLose(wanted names.Set) bool {
-	current := f.serving.Current()
-	return current != nil && len(names.Of(current.Leaf).Alternative().Without(wanted)) > 0
+	cert := f.serving.Status().Certificate
+	return cert != nil && len(names.Of(cert).Alternative().Without(wanted)) > 0
 }

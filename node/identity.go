@@ -2,6 +2,7 @@ package node
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"crypto/x509/pkix"
 	"strings"
 
@@ -25,12 +26,12 @@ func (c Config) servingSpec() csr.Spec {
 }
 
 // owns reports whether pair is this node's. On a cloned image it is not.
-func (c Config) owns(pair *tls.Certificate) bool { return nodeOf(pair) == c.Name }
+func (c Config) owns(pair *tls.Certificate) bool { return pair != nil && nodeOf(pair.Leaf) == c.Name }
 
-// nodeOf returns the node that pair names, if any.
-func nodeOf(pair *tls.Certificate) string {
-	if pair != nil {
-		if name, isNode := strings.CutPrefix(pair.Leaf.Subject.CommonName, userPrefix); isNode {
+// nodeOf returns the node that cert names, if any.
+func nodeOf(cert *x509.Certificate) string {
+	if cert != nil {
+		if name, isNode := strings.CutPrefix(cert.Subject.CommonName, userPrefix); isNode {
 			return name
 		}
 	}

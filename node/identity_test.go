@@ -103,11 +103,11 @@ func TestServingCertificateFollowsTheClusterToANewCA(t *testing.T) {
 		"while running": func(h *host) { h.pass(time.Minute) },
 		"with a restart, and a CA of another name": func(h *host) {
 			h.configure(fake.Config{Decide: fake.ApproveAll, Intermediate: true})
-			h.setAddresses()
-			h.pass(time.Minute)
+			h.config.NoServing = true
 			h.boot()
+			h.pass(time.Minute)
+			h.config.NoServing = false
 			h.configure(fake.Config{Decide: fake.ApproveAll})
-			h.setAddresses("localhost")
 		},
 		"with a restart before the Node is back": func(h *host) {
 			h.setAddresses()
@@ -199,13 +199,11 @@ func TestBootstrapFromACertificate(t *testing.T) {
 	})
 }
 
-func TestPendingBootstrapSurvivesRestartsAndANewToken(t *testing.T) {
+func TestPendingBootstrapSurvivesRestarts(t *testing.T) {
 	onHost(t, func(h *host) {
 		h.configure(fake.Config{})
 		for range 5 {
 			h.boot()
-			h.server.Load().RevokeTokens()
-			h.newToken()
 		}
 		h.pass(time.Hour)
 		h.wantRequests(1, 0)

@@ -7,59 +7,92 @@ import (
 	"errors"
 	"net"
 	"net/http"
-	"net/url"
-	"strings"
-	"sync"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/connrotation"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/connpool"
 	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/internal/latest"
 )
 
-// A link is the way to the API server. It starts new connections whenever the
-// server or the certificate changes, and lets running requests finish on the old ones.
+// A route is a kubeconfig made ready for use, with or without its user's credentials.
+type route struct {
+	*kubeconfig.File
+	config *rest.Config
+	pair   *tls.Certificate
+}
+
+// routeTo has the user's credentials only if the node keeps no client certificate.
+func (n *Node) routeTo(file *kubeconfig.File) (*route, error) {
+	if !n.config.NoClient {
+		config, err := file.Anonymous()
+		return &route{file, config, nil}, err
+	}
+	// A certificate that is missing now may come later.
+	pair, _ := file.Pair()
+	config, err := file.WithToken()
+	return &route{file, config, pair}, err
+}
+
+// A link sends requests along a route, which may change, and notes how they fare.
 type link struct {
-	// origin is the server that requests are addressed to, wherever home is by now.
-	origin *url.URL
-	home   latest.Value[kubeconfig]
-	// certificate is the one to present. If it is nil, home's own credentials are used.
-	certificate func() *tls.Certificate
-	dialer      *connrotation.Dialer
+	*connpool.Transport
+	route latest.Value[route]
 	// trouble is set while the latest request failed to connect or to authenticate.
 	trouble latest.Value[error]
+	dialer  *connrotation.Dialer
+	clock   *serverClock
 
-	mu   sync.Mutex
-	pool *pool
+	conn     *kube.Conn
+	requests csr.Client
+	nodes    *kube.Resource[*corev1.Node, *corev1.NodeList]
+}
+
+// newLink presents the route's certificate if it has one, or else that of the function.
+func (n *Node) newLink(first *route, certificate func() *tls.Certificate) (l *link, err error) {
+	dial := n.config.Dial
+	if dial == nil {
+		dial = (&net.Dialer{Timeout: connpool.ConnectTimeout}).DialContext
+	}
+	l = &link{dialer: connrotation.NewDialer(dial), clock: &n.clock}
+	l.route.Store(first)
+	l.Transport, err = connpool.New(func() connpool.Target {
+		now := l.route.Load()
+		return connpool.Target{Config: now.config, Certificate: cmp.Or(now.pair, certificate())}
+	}, l.dialer.DialContext)
+	if err != nil {
+		return nil, err
+	}
+	if l.conn, err = kube.Connect(l.restConfig()); err != nil {
+		return nil, err
+	}
+	if l.requests, err = kube.CSRs().On(l.conn, ""); err != nil {
+		return nil, err
+	}
+	l.nodes, err = kube.Nodes().On(l.conn, "")
+	return l, err
+}
+
+func (l *link) restConfig() *rest.Config {
+	config := new(rest.Config)
+	l.Install(config)
+	config.Transport = l
+	return config
 }
 
 var errUnauthorized = errors.New("the API server does not accept the client certificate (401)")
 
-func (c Config) newLink(home *kubeconfig, certificate func() *tls.Certificate) *link {
-	dial := c.Dial
-	if dial == nil {
-		dial = (&net.Dialer{Timeout: connectTimeout}).DialContext
-	}
-	l := &link{origin: home.server, certificate: certificate, dialer: connrotation.NewDialer(dial)}
-	l.home.Store(home)
-	return l
-}
-
-func (l *link) restConfig() *rest.Config { return &rest.Config{Host: l.origin.String(), Transport: l} }
-
 func (l *link) RoundTrip(request *http.Request) (*http.Response, error) {
-	pool, err := l.currentPool()
-	if err != nil {
-		if request.Body != nil {
-			_ = request.Body.Close()
-		}
-		l.trouble.Store(&err)
-		return nil, err
+	response, err := l.Transport.RoundTrip(request)
+	if err == nil {
+		l.clock.observe(response)
 	}
-	response, err := pool.RoundTrip(l.redirect(request, pool.home.server))
 	switch {
 	case errors.Is(request.Context().Err(), context.Canceled):
 	case err != nil:
@@ -72,79 +105,41 @@ func (l *link) RoundTrip(request *http.Request) (*http.Response, error) {
 	return response, err
 }
 
-func (l *link) currentPool() (*pool, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	home, withUser := l.home.Load(), l.certificate == nil
-	pair := home.pair
-	if !withUser {
-		pair = l.certificate()
-	}
-	if old := l.pool; old != nil {
-		if samePair(old.pair, pair) && old.home.sameServer(home) && (!withUser || old.home.sameUser(home)) {
-			return old, nil
-		}
-		old.transport.CloseIdleConnections()
-	}
-	var err error
-	l.pool, err = newPool(home, withUser, pair, l.dialer)
-	return l.pool, err
-}
-
-func (l *link) redirect(request *http.Request, server *url.URL) *http.Request {
-	if request.URL.Host != l.origin.Host || *server == *l.origin {
-		return request
-	}
-	moved := request.Clone(request.Context())
-	below := strings.TrimPrefix(request.URL.Path, strings.TrimSuffix(l.origin.Path, "/"))
-	moved.Host, moved.URL.Scheme, moved.URL.Host = "", server.Scheme, server.Host
-	moved.URL.Path, moved.URL.RawPath = strings.TrimSuffix(server.Path, "/")+below, ""
-	return moved
-}
-
-// reread follows an edit of the home kubeconfig, or of a file that it names,
-// and reports whether the server is another one now.
-func (l *link) reread() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	old := l.home.Load()
-	home, err := readKubeconfig(old.path)
-	if err == nil {
-		l.home.Store(home)
-	}
-	return err == nil && !home.sameServer(old)
-}
-
-func (l *link) moveTo(home *kubeconfig) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.home.Store(home)
-}
-
-// CloseIdleConnections is what [http.Client.CloseIdleConnections] calls.
-func (l *link) CloseIdleConnections() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.pool != nil {
-		l.pool.transport.CloseIdleConnections()
-	}
-}
-
 // close breaks every connection. A later request opens a new one.
-func (l *link) close() { l.dialer.CloseAll() }
-
-// api is the two resources that a node uses.
-type api struct {
-	requests csr.Client
-	nodes    *kube.Resource[*corev1.Node, *corev1.NodeList]
-}
-
-func (l *link) connect() (api, error) {
-	conn, err := kube.Connect(l.restConfig())
-	if err != nil {
-		return api{}, err
+func (l *link) close() {
+	if l != nil {
+		l.dialer.CloseAll()
 	}
-	requests, requestsErr := kube.CSRs().On(conn, "")
-	nodes, nodesErr := kube.Nodes().On(conn, "")
-	return api{requests, nodes}, cmp.Or(requestsErr, nodesErr)
 }
+
+// probe returns nil if the API server accepts the link's credentials.
+func (n *Node) probe(ctx context.Context, l *link) error {
+	ctx, cancel := context.WithTimeout(ctx, connpool.ConnectTimeout)
+	defer cancel()
+	_, err := l.nodes.Get(ctx, n.config.Name, metav1.GetOptions{})
+	switch {
+	case apierrors.IsUnauthorized(err):
+		return errUnauthorized
+	case apierrors.IsNotFound(err) || apierrors.IsForbidden(err):
+		return nil
+	}
+	return err
+}
+
+// try probes a route on a new connection.
+func (n *Node) try(ctx context.Context, candidate *route) error {
+	l, err := n.newLink(candidate, n.ownCertificate)
+	if err != nil {
+		return err
+	}
+	defer l.close()
+	return n.probe(ctx, l)
+}
+
+// isRefusal is true for a 401, and for the TLS alert of a proxy that checks client certificates.
+func isRefusal(err error) bool {
+	op, isNetwork := errors.AsType[*net.OpError](err)
+	return errors.Is(err, errUnauthorized) || isNetwork && op.Op == "remote error"
+}
+
+func isUntrusted(err error) bool { return errors.As(err, new(*tls.CertificateVerificationError)) }

@@ -7,7 +7,6 @@ package node
 
 import (
 	"context"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"os"
@@ -18,6 +17,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
@@ -25,17 +25,16 @@ import (
 
 // A Node is safe for concurrent use.
 type Node struct {
-	config          Config
+	config Config
+	// Each part builds on the ones above it.
+	cas             clusterCAs
+	clock           serverClock
+	link            *link
+	enrolment       enrolment
 	client, serving *manager.Manager
-	stores          []*store.Files
+	object          latest.Value[nodeReading]
 
-	link *link
-	api  api
-	// bootstrapLink is the link of the latest bootstrap, until that has ended.
-	bootstrapLink atomic.Pointer[link]
-	// checkedClient is the client certificate that checkIssuer saw last, or the one stored at the start.
-	checkedClient *x509.Certificate
-
+	stores   []*store.Files
 	statusMu sync.Mutex
 	status   latest.Value[Status]
 	started  atomic.Bool
@@ -45,54 +44,38 @@ type Node struct {
 // served at once. It sends nothing. The certificates stay locked against other
 // writers until [Node.Run] returns, or until [Node.Close].
 func New(config Config) (*Node, error) {
-	config, err := config.complete()
+	config, file, err := config.prepare()
 	if err != nil {
 		return nil, err
 	}
-	home, err := config.findHome()
-	if err != nil {
-		return nil, err
+	if file.Path != config.Kubeconfig {
+		if err := os.MkdirAll(filepath.Dir(config.Kubeconfig), 0o755); err != nil {
+			return nil, fmt.Errorf("%w; put the kubeconfig in a folder that this user can write", err)
+		}
 	}
 	n := &Node{config: config}
 	n.status.Store(new(Status))
-	if n.link = config.newLink(home, n.ownCertificate); config.NoClient {
-		n.link.certificate = nil
-	}
-	if n.api, err = n.link.connect(); err != nil {
+	n.loadCAs()
+	first, err := n.routeTo(n.cas.applyTo(file))
+	if err != nil {
 		return nil, err
 	}
-	if err := n.newManagers(home); err != nil {
+	n.logLeftOut(file)
+	if n.link, err = n.newLink(first, n.ownCertificate); err != nil {
+		return nil, err
+	}
+	if err := n.newManagers(file); err != nil {
 		n.close()
 		return nil, err
 	}
-	n.pauseServing(n.notRead())
+	n.forgetObject(n.notRead())
+	if n.serving != nil {
+		n.serving.ClearTemplate(n.notRead())
+	}
 	return n, nil
 }
 
-// findHome returns the kubeconfig, or the bootstrap kubeconfig if that can stand in for it.
-func (c Config) findHome() (*kubeconfig, error) {
-	home, err := readKubeconfig(c.Kubeconfig)
-	switch {
-	case err == nil:
-		return home, nil
-	case c.NoClient:
-		return nil, fmt.Errorf("%w; with no client certificate to keep, the kubeconfig must work as it is", err)
-	case c.BootstrapKubeconfig == "":
-		return nil, fmt.Errorf("%w; mend the kubeconfig, or name a bootstrap kubeconfig", err)
-	}
-	if home, err = readKubeconfig(c.BootstrapKubeconfig); err != nil {
-		return nil, fmt.Errorf("%w; the bootstrap kubeconfig must name a server until there is a usable %s", err, c.Kubeconfig)
-	}
-	if info, err := os.Stat(c.Kubeconfig); err == nil && !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%s is not a file; name a file for the kubeconfig", c.Kubeconfig)
-	}
-	if err := os.MkdirAll(filepath.Dir(c.Kubeconfig), 0o755); err != nil {
-		return nil, fmt.Errorf("%w; put the kubeconfig in a folder that this user can write", err)
-	}
-	return home, nil
-}
-
-func (n *Node) newManagers(home *kubeconfig) (err error) {
+func (n *Node) newManagers(file *kubeconfig.File) (err error) {
 	c := n.config
 	if !c.NoClient {
 		config := manager.Config{
@@ -100,35 +83,31 @@ func (n *Node) newManagers(home *kubeconfig) (err error) {
 			Logger: c.Logger.With("certificate", "client"),
 		}
 		// kubeadm embeds the first certificate, and deletes the bootstrap file.
-		if c.owns(home.pair) && !sameFile(home.user.ClientCertificate, n.clientPath()) {
-			config.Bootstrap = home.pair
+		if pair, _ := c.pairOutsideStore(file); c.owns(pair) {
+			config.Bootstrap = pair
 		}
 		if n.client, err = n.newManager(ClientPrefix, config); err != nil {
 			return err
 		}
-		n.checkedClient = n.client.Status().Certificate
 	}
 	if !c.NoServing {
-		config := manager.Config{Spec: c.servingSpec(), Client: n.api.requests, Logger: c.Logger.With("certificate", "serving")}
-		if n.serving, err = n.newManager(ServingPrefix, config); err != nil {
-			return err
-		}
+		config := manager.Config{Spec: c.servingSpec(), Client: n.link.requests, Logger: c.Logger.With("certificate", "serving")}
+		n.serving, err = n.newManager(ServingPrefix, config)
 	}
-	return nil
+	return err
 }
 
 func (n *Node) newManager(prefix string, config manager.Config) (*manager.Manager, error) {
-	files, err := store.Open(store.Config{Dir: n.config.Dir, Prefix: prefix, Keep: n.config.Keep})
+	files, err := store.Open(n.config.files(prefix))
 	if err != nil {
 		return nil, err
 	}
 	n.stores = append(n.stores, files)
-	config.Store, config.KeyType, config.Window = files, n.config.KeyType, n.config.Window
+	config.Store, config.KeyType, config.Keys, config.Window = files, n.config.KeyType, n.config.Keys, n.config.Window
+	if n.config.HostKey != nil {
+		config.Clock = &n.clock
+	}
 	return manager.New(config)
-}
-
-func (n *Node) clientPath() string {
-	return store.Config{Dir: n.config.Dir, Prefix: ClientPrefix}.CurrentPath()
 }
 
 // Run keeps the certificates valid until ctx ends. It then closes the
@@ -141,16 +120,21 @@ func (n *Node) Run(ctx context.Context) error {
 	defer n.close()
 	var clientErr, servingErr error
 	var running sync.WaitGroup
+	if n.client != nil && n.serving != nil {
+		stored := n.client.Status().Certificate
+		running.Go(func() { n.followIssuer(ctx, stored) })
+	}
 	if n.client != nil {
 		running.Go(func() { clientErr = n.client.Run(ctx) })
-		running.Go(func() { n.keepKubeconfig(ctx) })
-		running.Go(func() { n.awaitNewBootstrap(ctx) })
 	}
 	if n.serving != nil {
 		running.Go(func() { servingErr = n.serving.Run(ctx) })
+		running.Go(func() { n.followAddresses(ctx) })
 	}
+	filesChanged := latest.NewWakeup()
+	running.Go(func() { n.pollFiles(ctx, filesChanged) })
+	running.Go(func() { n.keepRoute(ctx, filesChanged) })
 	running.Go(func() { n.keepWatching(ctx) })
-	running.Go(func() { n.guard(ctx) })
 	running.Wait()
 	return errors.Join(clientErr, servingErr)
 }
@@ -165,7 +149,7 @@ func (n *Node) Close() {
 
 func (n *Node) close() {
 	n.link.close()
-	n.setBootstrapLink(nil)
+	n.enrolment.link.Load().close()
 	for _, files := range n.stores {
 		_ = files.Close()
 	}
@@ -177,6 +161,6 @@ func (n *Node) Client() *manager.Manager { return n.client }
 // Serving returns the manager of the serving certificate, or nil with [Config.NoServing].
 func (n *Node) Serving() *manager.Manager { return n.serving }
 
-// RESTConfig returns a new config that reaches the API server as this node. Each
-// request uses the newest client certificate, and one that is running is not cut off.
+// RESTConfig returns a new config that reaches the API server as this node. It
+// works as one from package transport does, and also follows the server and its CAs.
 func (n *Node) RESTConfig() *rest.Config { return n.link.restConfig() }

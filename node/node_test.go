@@ -155,6 +155,7 @@ func TestNewNamesTheMistake(t *testing.T) {
 		"keep at least one":         func(c *node.Config) { c.NoClient, c.NoServing = true, true },
 		"cannot be the name":        func(c *node.Config) { c.Name = "a b" },
 		"name two files":            func(c *node.Config) { c.Kubeconfig = c.BootstrapKubeconfig },
+		"no pod's service account":  func(c *node.Config) { t.Setenv("KUBERNETES_SERVICE_HOST", ""); c.NoClient, c.Kubeconfig = true, "" },
 		"must work as it is":        func(c *node.Config) { c.NoClient = true },
 		"name a bootstrap":          func(c *node.Config) { c.BootstrapKubeconfig = "" },
 		"is not a file":             func(c *node.Config) { c.Kubeconfig = filepath.Dir(c.Kubeconfig) },

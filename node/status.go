@@ -13,61 +13,75 @@ type Status struct {
 	WatchErr error
 	// KubeconfigErr is set while writing the kubeconfig fails and is being retried.
 	KubeconfigErr error
+	// CAErr says why the latest bundle from [Node.SetCAs] has not been adopted.
+	CAErr error
 }
 
 // Status returns a snapshot.
 func (n *Node) Status() Status { return *n.status.Load() }
 
-// StatusChanged returns a channel that is closed when [Node.Status] next changes.
+// StatusChanged returns a channel that is closed when [Node.Status] or [Node.CAs] next changes.
 func (n *Node) StatusChanged() <-chan struct{} { return n.status.Changed() }
 
-// setErr sets one field of the status, and reports whether that is news.
-func (n *Node) setErr(field func(*Status) *error, err error) bool {
+func (n *Node) updateStatus(change func(*Status)) {
 	n.statusMu.Lock()
 	defer n.statusMu.Unlock()
 	status := n.Status()
-	if fmt.Sprint(*field(&status)) == fmt.Sprint(err) {
-		return false
-	}
-	*field(&status) = err
+	change(&status)
 	n.status.Store(&status)
-	return true
 }
 
-func watchErr(s *Status) *error      { return &s.WatchErr }
-func kubeconfigErr(s *Status) *error { return &s.KubeconfigErr }
-
-// Ready returns nil if the certificates are in hand, valid and this node's, or else says why not.
+// Ready returns nil if there are valid certificates for this node, or else says
+// why not. Its error wraps the [manager.Status.Err] of the one that is missing.
 func (n *Node) Ready() error {
-	if n.client != nil && n.ownCertificate() == nil {
-		return fmt.Errorf("no client certificate: %s", n.client.Status())
-	}
-	if n.serving == nil {
-		return nil
+	if err := n.clientReady(); err != nil || n.serving == nil {
+		return err
 	}
 	pair := n.serving.Current()
 	if pair == nil {
-		return fmt.Errorf("no serving certificate: %s", n.serving.Status())
+		return notReady{"no serving certificate", n.serving.Status()}
 	}
-	if other := nodeOf(pair); other != "" && other != n.config.Name {
-		return fmt.Errorf("the serving certificate names another node, %q: %s", other, n.serving.Status())
+	if other := nodeOf(pair.Leaf); other != "" && other != n.config.Name {
+		return notReady{fmt.Sprintf("the serving certificate names another node, %q", other), n.serving.Status()}
 	}
 	return nil
 }
 
+func (n *Node) clientReady() error {
+	if n.client != nil && n.ownCertificate() == nil {
+		return notReady{"no client certificate", n.client.Status()}
+	}
+	return nil
+}
+
+type notReady struct {
+	what   string
+	status manager.Status
+}
+
+func (e notReady) Error() string { return e.what + ": " + e.status.String() }
+func (e notReady) Unwrap() error { return e.status.Err }
+
 // Wait returns as soon as the Node is [Node.Ready]. If ctx ends first, the error says why it is not.
-func (n *Node) Wait(ctx context.Context) error {
+func (n *Node) Wait(ctx context.Context) error { return n.waitUntil(ctx, n.Ready) }
+
+// WaitClient returns as soon as [Node.RESTConfig] has credentials. An agent that registers
+// its own Node does so between WaitClient and Wait, since the serving certificate needs the Node.
+func (n *Node) WaitClient(ctx context.Context) error { return n.waitUntil(ctx, n.clientReady) }
+
+func (n *Node) waitUntil(ctx context.Context, ready func() error) error {
 	for {
 		client, serving := changed(n.client), changed(n.serving)
-		err := n.Ready()
-		if err == nil {
+		if ready() == nil {
 			return nil
 		}
 		select {
 		case <-client:
 		case <-serving:
 		case <-ctx.Done():
-			return fmt.Errorf("%w: %w", err, ctx.Err())
+			if err := ready(); err != nil {
+				return fmt.Errorf("%w: %w", err, ctx.Err())
+			}
 		}
 	}
 }

@@ -9,11 +9,31 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/manager"
 )
 
+// A nodeReading has the Node, or why it is not known, or neither if it does not exist.
+type nodeReading struct {
+	object  *corev1.Node
+	unknown error
+}
+
+// Object returns the Node object from the node's own watch, or nil if it does
+// not exist or has not been read. The caller must not modify it.
+func (n *Node) Object() *corev1.Node { return n.object.Load().object }
+
+// ObjectChanged returns a channel that is closed when [Node.Object] next changes.
+func (n *Node) ObjectChanged() <-chan struct{} { return n.object.Changed() }
+
+// forgetObject keeps the serving manager from asking for addresses that may be out of date.
+func (n *Node) forgetObject(why error) {
+	n.object.Store(&nodeReading{unknown: why})
+	n.updateStatus(func(s *Status) { s.WatchErr = why })
+}
+
 func (n *Node) notRead() error {
-	if n.client != nil && n.ownCertificate() == nil {
+	if n.clientReady() != nil {
 		return fmt.Errorf("reading the Node %s takes a client certificate", n.config.Name)
 	}
 	return fmt.Errorf("the Node %s has not been read yet", n.config.Name)
@@ -23,50 +43,38 @@ func (n *Node) notRead() error {
 // so without a serving certificate too: its requests are what finds a rebuilt cluster.
 func (n *Node) keepWatching(ctx context.Context) {
 	for ctx.Err() == nil {
-		pair, home := n.ownCertificate(), n.link.home.Load()
-		n.pauseServing(n.notRead())
-		n.takeUp(pair)
+		pair, used := n.ownCertificate(), n.link.route.Load()
+		n.forgetObject(n.notRead())
+		n.retry()
 		watchCtx, cancel := context.WithCancel(ctx)
 		var watching sync.WaitGroup
 		if pair != nil || n.client == nil {
 			watching.Go(func() { n.watch(watchCtx) })
 		}
-		n.awaitRestart(ctx, pair, home)
+		n.awaitRestart(ctx, pair, used)
 		cancel()
 		watching.Wait()
 	}
 }
 
-// awaitRestart returns when a watch that began with pair and home has to begin again.
-func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, home *kubeconfig) {
+// awaitRestart returns when a watch that began with pair and used has to begin
+// again. One that works outlives the credentials and the CAs that it began with.
+func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, used *route) {
 	for ctx.Err() == nil {
-		pairChanged, homeChanged := changed(n.client), n.link.home.Changed()
-		if newHome := n.link.home.Load(); !newHome.sameServer(home) || n.client == nil && !newHome.sameUser(home) {
-			return
-		}
-		if newPair := n.ownCertificate(); newPair != pair {
-			// A watch that works outlives the certificate that it began with.
-			if newPair == nil || n.Status().WatchErr != nil {
+		pairChanged, routeChanged := changed(n.client), n.link.route.Changed()
+		if newPair, next := n.ownCertificate(), n.link.route.Load(); newPair != pair || next.config != used.config {
+			if n.Status().WatchErr != nil || n.client != nil && newPair == nil || !next.SameAddress(used.File) {
 				return
 			}
-			pair = newPair
-			n.takeUp(pair)
+			pair, used = newPair, next
+			n.retry()
 		}
 		select {
 		case <-ctx.Done():
 		case <-pairChanged:
-		case <-homeChanged:
+		case <-routeChanged:
 		}
 	}
-}
-
-// takeUp follows a change of the server, or of the client certificate, which may be nil.
-func (n *Node) takeUp(pair *tls.Certificate) {
-	if pair != nil && pair.Leaf != n.checkedClient {
-		n.setBootstrapLink(nil)
-	}
-	n.checkIssuer(pair)
-	n.retry()
 }
 
 func (n *Node) retry() {
@@ -77,35 +85,27 @@ func (n *Node) retry() {
 	}
 }
 
-// pauseServing keeps the serving manager from asking for addresses that may be out of date.
-func (n *Node) pauseServing(why error) {
-	n.setErr(watchErr, why)
-	if n.serving != nil {
-		n.serving.ClearTemplate(why)
-	}
-}
-
 func (n *Node) watch(ctx context.Context) {
-	stream := listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: n.api.nodes, FieldSelector: listwatch.ByName(n.config.Name)}
-	follower, read, failing := addressFollower{config: n.config, serving: n.serving}, false, false
+	stream := listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: n.link.nodes, FieldSelector: listwatch.ByName(n.config.Name)}
+	var fault retry.Fault
 	for object, err := range stream.One(ctx) {
+		unread := n.object.Load().unknown != nil
 		if err != nil {
 			err = fmt.Errorf("cannot read the Node %s: %w", n.config.Name, err)
-			if n.setErr(watchErr, err) {
+		}
+		if err == nil || unread {
+			n.object.Store(&nodeReading{object, err})
+		}
+		if fmt.Sprint(err) != fmt.Sprint(n.Status().WatchErr) {
+			n.updateStatus(func(s *Status) { s.WatchErr = err })
+		}
+		fault.Set(err, func() {
+			if err != nil {
 				n.config.Logger.Warn("will try again", "error", err)
+				return
 			}
-			if failing = true; !read {
-				n.pauseServing(err)
-			}
-			continue
-		}
-		if read = true; n.serving != nil {
-			follower.update(object)
-		}
-		if n.setErr(watchErr, nil); failing {
-			failing = false
 			n.config.Logger.Info("the Node can be read again")
 			n.retry()
-		}
+		})
 	}
 }

@@ -143,3 +143,14 @@ func oneContext(cluster *clientcmdapi.Cluster, user *clientcmdapi.AuthInfo) clie
 		CurrentContext: "default-context",
 	}
 }
+
+// WithCA returns f if it has this bundle, or else a copy with the bundle embedded.
+func (f *File) WithCA(bundle []byte) *File {
+	if bytes.Equal(bundle, f.CA) {
+		return f
+	}
+	changed := *f
+	changed.CA, changed.Cluster = bundle, f.Cluster.DeepCopy()
+	changed.Cluster.CertificateAuthority, changed.Cluster.CertificateAuthorityData = "", bundle
+	return &changed
+}
