@@ -14,7 +14,7 @@ import (
 // "client" or "serving", becomes the label "name".
 func Certificate(name string, status func() manager.Status) prometheus.Collector {
 	c := &collector{labels: prometheus.Labels{"name": name}}
-	valid := c.gauge("certificate_valid", "1 if a certificate that has not expired is in hand.")
+	valid := c.gauge("certificate_valid", "1 if there is a certificate whose chain has not expired.")
 	start := c.gauge("certificate_start_timestamp_seconds", "When the certificate became valid.")
 	expiry := c.gauge("certificate_expiry_timestamp_seconds", "When the certificate expires.")
 	rotation := c.gauge("certificate_rotation_timestamp_seconds", "When the certificate is to be replaced.")
@@ -45,6 +45,7 @@ func Certificate(name string, status func() manager.Status) prometheus.Collector
 		for _, cause := range []manager.Cause{
 			manager.APIError, manager.MissingNames, manager.StoreError, manager.DamagedStore, manager.Cause(csr.Denied),
 			manager.Cause(csr.Failed), manager.Cause(csr.Deleted), manager.Cause(csr.Foreign), manager.Cause(csr.BadAnswer),
+			manager.KeyError, manager.Cause(csr.Renamed),
 		} {
 			report(failures, float64(s.Failures[cause]), string(cause))
 		}

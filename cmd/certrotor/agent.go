@@ -1,43 +1,48 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"log/slog"
-	"net/netip"
+	"io"
 	"os"
-	"path/filepath"
+	"os/signal"
+	"syscall"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	corev1 "k8s.io/api/core/v1"
 
-	"github.com/certrotor/certrotor/manager"
-	"github.com/certrotor/certrotor/metrics"
-	"github.com/certrotor/certrotor/node"
+	"github.com/certrotor/certrotor/agent"
 )
 
-type agentFlags struct {
-	certificateFlags
-	daemonFlags
-	name, kubeconfig, bootstrap string
-	rotateClient, rotateServing bool
-	types, cidrs, extra         []string
-	certFile, keyFile           string
+// An agentCommand puts the command line, the environment and the configuration file together.
+type agentCommand struct {
+	app *app
+	// flags and given are what the command line and the environment said.
+	flags      agentFlags
+	given      *pflag.FlagSet
+	configPath string
+	check      bool
 }
 
 func newAgentCommand(a *app) *cobra.Command {
-	var f agentFlags
+	c := agentCommand{app: a}
 	cmd := &cobra.Command{
 		Use:   "agent",
-		Short: "Keep this node's client and serving certificates valid",
+		Short: "Keep this host's certificates valid",
 		Long: `Keep this node's client and serving certificates valid.
 
 The agent trades a bootstrap token for a client certificate, writes --kubeconfig,
 and asks for a serving certificate for the addresses of its Node. It asks again
 when they change, and when a certificate is due.
+
+With --config it also keeps any number of other certificates and CA bundles. The
+file is YAML, and its keys are the flags' names. SIGHUP applies an edit.
+
+  bootstrap-kubeconfig: /etc/certrotor/bootstrap.kubeconfig
+  certificates:    # each has the flags of request
+    - {name: db, signer: example.com/internal, usage: server auth, dns: db.example.com}
+  trust:           # each has the flags of trust
+    - {from: "configmap:kube-system/our-ca/ca.crt", to: "file:/etc/db/ca.crt"}
 
 With --tls-cert-file it follows a pair that something else writes, and needs no cluster.`,
 		Example: `  # Bootstrap, and keep both certificates in ` + defaultDir() + `
@@ -46,108 +51,111 @@ With --tls-cert-file it follows a pair that something else writes, and needs no 
   # Hand the serving certificate to nginx
   certrotor agent --out-dir /etc/nginx/tls --pid-file /run/nginx.pid
 
+  # Check a file before a reload
+  certrotor agent --config /etc/certrotor/config.yaml --check
+
   # Serve a mounted Secret to the clients of one CA
   certrotor agent --tls-cert-file tls.crt --tls-private-key-file tls.key --client-ca-file ca.crt --serve :8443`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if f.certFile != "" && f.rotateServing && cmd.Flags().Changed("rotate-server-certificates") {
-				return errors.New("--tls-cert-file and --rotate-server-certificates both give a serving certificate; drop one")
-			}
-			return f.run(cmd.Context(), a.log)
-		},
+		RunE: func(cmd *cobra.Command, _ []string) error { return c.run(cmd.Context(), cmd.OutOrStdout()) },
 	}
-	f.register(cmd.Flags())
+	c.given = cmd.Flags()
+	c.given.StringVar(&c.configPath, "config", "", "YAML `file` with these flags, and with further certificates and CA bundles")
+	c.given.BoolVar(&c.check, "check", false, "validate the flags and the file, and exit without a write")
+	c.flags.register(c.given)
 	return cmd
 }
 
-func (f *agentFlags) register(flags *pflag.FlagSet) {
-	flags.SortFlags = false
-	flags.StringVar(&f.name, "node-name", "", "`name` of this host's Node; also spelt --hostname-override (default: the host name)")
-	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
-		if name == "hostname-override" {
-			return "node-name"
-		}
-		return pflag.NormalizedName(name)
-	})
-	flags.StringVar(&f.kubeconfig, "kubeconfig", "", "kubeconfig `file`, written after a bootstrap (default: kubeconfig in --cert-dir)")
-	flags.StringVar(&f.bootstrap, "bootstrap-kubeconfig", "", "kubeconfig `file` to use whenever there is no working client certificate")
-	flags.BoolVar(&f.rotateClient, "rotate-certificates", true, "keep a client certificate; if false, use --kubeconfig as it is")
-	flags.BoolVar(&f.rotateServing, "rotate-server-certificates", true, "keep a serving certificate")
-	flags.StringSliceVar(&f.types, "address-type", nil, "take only addresses of this `type`, such as InternalIP; repeatable")
-	flags.StringSliceVar(&f.cidrs, "address-cidr", nil, "take only IPs in this `CIDR`; repeatable")
-	flags.StringSliceVar(&f.extra, "extra-name", nil, "also ask for this DNS `name` or IP; repeatable")
-	f.certificateFlags.register(flags)
-	flags.StringVar(&f.certFile, "tls-cert-file", "", "follow the serving certificate in this `file`, and ask for none")
-	flags.StringVar(&f.keyFile, "tls-private-key-file", "", "`file` with the key of --tls-cert-file (default: the same file)")
-	f.daemonFlags.register(flags)
+// agentSettings are one reading of the flags and the file.
+type agentSettings struct {
+	agentFlags
+	logging logFlags
+	file    *configFile
+	config  agent.Config
 }
 
-func (f *agentFlags) run(ctx context.Context, log *slog.Logger) error {
-	d := daemon{log: log}
-	if f.keyFile != "" && f.certFile == "" {
-		return errors.New("--tls-private-key-file needs --tls-cert-file")
-	}
-	if f.certFile != "" {
-		if err := d.followPair(f.certFile, cmp.Or(f.keyFile, f.certFile)); err != nil {
-			return err
+// read validates all that it can without a write.
+func (c *agentCommand) read() (s *agentSettings, err error) {
+	s = &agentSettings{file: new(configFile)}
+	flags := s.flagSet()
+	s.agentFlags, s.logging = c.flags, c.app.logging
+	if c.configPath != "" {
+		// The first reading also checks the values that are overridden.
+		if _, err := readConfigFile(c.configPath, new(agentSettings).flagSet(), nil); err != nil {
+			return nil, err
+		}
+		if s.file, err = readConfigFile(c.configPath, flags, c.given.Changed); err != nil {
+			return nil, err
 		}
 	}
-	if f.certFile == "" || f.kubeconfig != "" || f.bootstrap != "" {
-		if err := f.addNode(&d); err != nil {
-			return err
-		}
-	} else if f.serve == "" && f.metrics.addr == "" && !f.delivery.wanted() && !f.once {
-		return errors.New("nothing would use --tls-cert-file; add --serve, --out-dir, --exec or --pid-file")
+	s.askedToRotateServing = s.rotateServing && (flags.Changed(rotateServingFlag) || c.given.Changed(rotateServingFlag))
+	if s.config, err = s.agentConfig(s.file); err == nil {
+		err = s.config.Validate()
 	}
-	return d.run(ctx, f.daemonFlags)
+	if err == nil {
+		_, err = s.logging.parse()
+	}
+	return s, s.file.locate(err)
 }
 
-func (f *agentFlags) addNode(d *daemon) error {
-	config, err := f.nodeConfig(d.log)
+func (s *agentSettings) flagSet() *pflag.FlagSet {
+	flags := new(pflag.FlagSet)
+	s.agentFlags.register(flags)
+	s.logging.register(flags)
+	return flags
+}
+
+func (c *agentCommand) run(ctx context.Context, out io.Writer) error {
+	var d daemon
+	if c.configPath != "" {
+		hangups := make(chan os.Signal, 1)
+		signal.Notify(hangups, syscall.SIGHUP)
+		defer signal.Stop(hangups)
+		d.hangups, d.reload = hangups, c.reload
+	}
+	s, err := c.read()
 	if err != nil {
 		return err
 	}
-	n, err := node.New(config)
+	if c.check {
+		return s.checkFiles(out)
+	}
+	if err := s.openHostKey(); err != nil {
+		return err
+	}
+	d.daemonFlags, d.log = s.daemonFlags, c.app.log
+	if err := c.app.setLogging(s.logging); err != nil {
+		return err
+	}
+	return d.run(ctx, s.config)
+}
+
+func (c *agentCommand) reload(apply func(agent.Config, daemonFlags) error) error {
+	s, err := c.read()
 	if err != nil {
 		return err
 	}
-	problem := func() error { return errors.Join(n.Status().WatchErr, n.Status().KubeconfigErr) }
-	for _, c := range []struct {
-		name, prefix string
-		manager      *manager.Manager
-	}{{"serving", node.ServingPrefix, n.Serving()}, {"client", node.ClientPrefix, n.Client()}} {
-		if c.manager != nil {
-			d.keep(c.name, f.certificate(c.prefix, c.manager, problem))
-		}
+	if err := s.openHostKey(); err != nil {
+		return err
 	}
-	d.tasks, d.collectors = append(d.tasks, n.Run), append(d.collectors, metrics.Node(n.Status))
-	d.readiness = append(d.readiness, n.Ready)
-	d.confirmed = func() error { return n.Status().WatchErr }
-	d.stored = func() error { return n.Status().KubeconfigErr }
-	return nil
+	if err := apply(s.config, s.daemonFlags); err != nil {
+		return s.file.locate(err)
+	}
+	return c.app.setLogging(s.logging)
 }
 
-func (f *agentFlags) nodeConfig(log *slog.Logger) (node.Config, error) {
-	config := node.Config{
-		Name: f.name, Dir: f.dir, Kubeconfig: cmp.Or(f.kubeconfig, filepath.Join(f.dir, "kubeconfig")), BootstrapKubeconfig: f.bootstrap,
-		NoClient: !f.rotateClient, NoServing: !f.rotateServing || f.certFile != "", Addresses: node.Addresses{Extra: f.extra},
-		KeyType: f.key(), Lifetime: f.lifetime, Window: f.window, Keep: f.keep, Logger: log,
-	}
-	if _, err := os.Stat(config.Kubeconfig); os.IsNotExist(err) && f.bootstrap == "" {
-		return config, fmt.Errorf("there is no kubeconfig at %s; pass --bootstrap-kubeconfig to make one, or --kubeconfig", config.Kubeconfig)
-	}
-	if !f.rotateServing && f.certFile == "" && f.serve != "" {
-		return config, errors.New("--serve needs a serving certificate; drop --rotate-server-certificates=false, or pass --tls-cert-file")
-	}
-	for _, kind := range f.types {
-		config.Addresses.Types = append(config.Addresses.Types, corev1.NodeAddressType(kind))
-	}
-	for _, text := range f.cidrs {
-		cidr, err := netip.ParsePrefix(text)
-		if err != nil {
-			return config, fmt.Errorf("--address-cidr %q is not a CIDR; write it like 10.0.0.0/8", text)
+func (s *agentSettings) openHostKey() error { return nil }
+
+// checkFiles also reads the credentials, which a running agent would wait for.
+func (s *agentSettings) checkFiles(out io.Writer) error {
+	for i, certificate := range s.config.Certificates {
+		if certificate.Credentials == nil {
+			continue
 		}
-		config.Addresses.CIDRs = append(config.Addresses.CIDRs, cidr)
+		if _, err := certificate.Credentials.RESTConfig(); err != nil {
+			return s.file.locate(&agent.EntryError{Index: i, Err: err})
+		}
 	}
-	return config, f.validate()
+	_, err := fmt.Fprintln(out, "the configuration is valid")
+	return err
 }

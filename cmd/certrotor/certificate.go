@@ -12,10 +12,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/certrotor/certrotor/csr"
-	"github.com/certrotor/certrotor/internal/agent/control"
 	"github.com/certrotor/certrotor/jitter"
-	"github.com/certrotor/certrotor/manager"
-	"github.com/certrotor/certrotor/store"
+	"github.com/certrotor/certrotor/keys"
 )
 
 // defaultDir is not the kubelet's: the kubelet takes no lock, so the two would overwrite each other.
@@ -45,7 +43,7 @@ func (f *certificateFlags) register(flags *pflag.FlagSet) {
 }
 
 // validate refuses the zeros that the library would take for its defaults.
-func (f *certificateFlags) validate() error {
+func (f *certificateFlags) validate(outDir string) error {
 	switch {
 	case f.window == jitter.Window{}:
 		return errors.New("--threshold 0 would rotate at expiry; use a share such as 0.2")
@@ -55,15 +53,7 @@ func (f *certificateFlags) validate() error {
 	return nil
 }
 
-// key takes other spellings too, such as P-256 and RSA-2048.
-func (f *certificateFlags) key() csr.KeyType {
-	return csr.KeyType(strings.ToLower(strings.ReplaceAll(f.keyType, "-", "")))
-}
-
-func (f *certificateFlags) files(prefix string) store.Config {
-	return store.Config{Dir: f.dir, Prefix: prefix, Keep: f.keep}
-}
-
-func (f *certificateFlags) certificate(prefix string, m *manager.Manager, problems ...func() error) control.Certificate {
-	return control.Certificate{Files: f.files(prefix), Manager: m, Window: f.window, Problems: problems}
+// keys takes other spellings too, such as P-256 and RSA-2048.
+func (f *certificateFlags) keys() (csr.KeyType, keys.Provider) {
+	return csr.KeyType(strings.ToLower(strings.ReplaceAll(f.keyType, "-", ""))), nil
 }

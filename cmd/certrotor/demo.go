@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
+	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/fake"
 )
 
@@ -55,18 +55,21 @@ func runDemo(ctx context.Context, out io.Writer, log *slog.Logger) error {
 	server := cluster.Serve(api)
 	defer server.Close()
 
-	var agent agentFlags
-	agent.register(new(pflag.FlagSet))
-	agent.name, agent.dir, agent.listener = demoNode, dir, serving
-	agent.kubeconfig, agent.bootstrap = filepath.Join(dir, "kubeconfig"), filepath.Join(dir, "bootstrap.kubeconfig")
-	if err := os.WriteFile(agent.bootstrap, server.BootstrapKubeconfig(), 0o600); err != nil {
+	_ = serving.Close() // The agent opens this port itself.
+	host := agent.Node{Output: agent.Output{Serve: serving.Addr().String()}}
+	host.Name, host.Kubeconfig, host.BootstrapKubeconfig = demoNode, filepath.Join(dir, "kubeconfig"), filepath.Join(dir, "bootstrap.kubeconfig")
+	if err := os.WriteFile(host.BootstrapKubeconfig, server.BootstrapKubeconfig(), 0o600); err != nil {
+		return err
+	}
+	running, err := agent.New(agent.Config{Dir: dir, Node: &host, Logger: log})
+	if err != nil {
 		return err
 	}
 	ctx, stop := context.WithTimeoutCause(ctx, 30*time.Second, errors.New("30 seconds have passed"))
 	defer stop()
-	s := story{out: out, start: time.Now(), cluster: cluster, addr: serving.Addr().String(), kubeconfig: agent.kubeconfig}
+	s := story{out: out, start: time.Now(), cluster: cluster, addr: serving.Addr().String(), kubeconfig: host.Kubeconfig}
 	return runTasks(ctx,
-		func(ctx context.Context) error { return agent.run(ctx, log) },
+		running.Run,
 		func(ctx context.Context) error { defer stop(); return s.tell(ctx) },
 	)
 }

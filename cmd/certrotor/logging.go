@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"strings"
+	"sync/atomic"
 
 	"github.com/spf13/pflag"
 )
@@ -19,19 +20,58 @@ func (f *logFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.level, "log-level", "info", "debug, info, warn or error")
 }
 
-func (f *logFlags) logger(out io.Writer) (*slog.Logger, error) {
-	var level slog.Level
-	if level.UnmarshalText([]byte(f.level)) != nil {
-		return nil, fmt.Errorf("--log-level %q is unknown; use debug, info, warn or error", f.level)
+type logSettings struct {
+	level slog.Level
+	json  bool
+}
+
+func (f *logFlags) parse() (s logSettings, err error) {
+	if err := s.level.UnmarshalText([]byte(f.level)); err != nil {
+		return s, fmt.Errorf("--log-level %q is unknown; use debug, info, warn or error", f.level)
 	}
-	options := &slog.HandlerOptions{Level: level}
-	switch strings.ToLower(f.format) {
-	case "text":
-		return slog.New(slog.NewTextHandler(out, options)), nil
-	case "json":
-		return slog.New(slog.NewJSONHandler(out, options)), nil
+	s.json = strings.EqualFold(f.format, "json")
+	if !s.json && !strings.EqualFold(f.format, "text") {
+		return s, fmt.Errorf("--log-format %q is unknown; use text or json", f.format)
 	}
-	return nil, fmt.Errorf("--log-format %q is unknown; use text or json", f.format)
+	return s, nil
+}
+
+// setLogging also changes the loggers that have been made from a.log.
+func (a *app) setLogging(f logFlags) error {
+	settings, err := f.parse()
+	if err == nil {
+		a.handler.settings.Store(&settings)
+	}
+	return err
+}
+
+// A switchedHandler lets a configuration file change the level and the format.
+type switchedHandler struct {
+	settings   *atomic.Pointer[logSettings]
+	text, json slog.Handler
+}
+
+func newSwitchedHandler(out io.Writer) switchedHandler {
+	return switchedHandler{new(atomic.Pointer[logSettings]), slog.NewTextHandler(out, nil), slog.NewJSONHandler(out, nil)}
+}
+
+func (h switchedHandler) Enabled(_ context.Context, level slog.Level) bool {
+	return level >= h.settings.Load().level
+}
+
+func (h switchedHandler) Handle(ctx context.Context, record slog.Record) error {
+	if h.settings.Load().json {
+		return h.json.Handle(ctx, record)
+	}
+	return h.text.Handle(ctx, record)
+}
+
+func (h switchedHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return switchedHandler{h.settings, h.text.WithAttrs(attrs), h.json.WithAttrs(attrs)}
+}
+
+func (h switchedHandler) WithGroup(name string) slog.Handler {
+	return switchedHandler{h.settings, h.text.WithGroup(name), h.json.WithGroup(name)}
 }
 
 // atDebugLevel demotes client-go's messages, which repeat errors that certrotor

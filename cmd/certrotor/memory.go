@@ -16,7 +16,7 @@ func (d *daemon) keepMemoryLow(ctx context.Context) error {
 		return nil
 	}
 	for {
-		changed := d.main.source.Changed()
+		changed := d.agent.StatusChanged()
 		if !wallclock.Sleep(ctx, time.Second) {
 			return nil
 		}

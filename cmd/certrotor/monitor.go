@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -12,6 +11,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/pflag"
+
+	"github.com/certrotor/certrotor/internal/agent/httpserver"
 )
 
 // monitorFlags give a long-running command its plain HTTP port.
@@ -36,16 +37,27 @@ func (f *monitorFlags) listen(log *slog.Logger, ready func() error, own ...prome
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(append(own, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))...)
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /healthz", answerOK)
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	mux.HandleFunc("GET /healthz", httpserver.OK)
+	mux.Handle("GET /metrics", fewAtATime(promhttp.HandlerFor(registry, promhttp.HandlerOpts{})))
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
 		if err := ready(); err != nil {
 			http.Error(w, oneLine(err.Error()), http.StatusServiceUnavailable)
 			return
 		}
-		answerOK(w, r)
+		httpserver.OK(w, r)
 	})
-	return serveHTTP(log, listener, mux), nil
+	return func(ctx context.Context) error { return httpserver.Serve(ctx, log, listener, mux) }, nil
 }
 
-func answerOK(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") }
+// fewAtATime bounds the memory of scrapes, each of which gathers and compresses every metric.
+func fewAtATime(next http.Handler) http.Handler {
+	turns := make(chan struct{}, 4)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		select {
+		case turns <- struct{}{}:
+			defer func() { <-turns }()
+			next.ServeHTTP(w, r)
+		case <-r.Context().Done():
+		}
+	})
+}

@@ -3,8 +3,6 @@ package main
 import (
 	"fmt"
 	"os"
-	"path/filepath"
-	"strings"
 
 	"github.com/spf13/pflag"
 
@@ -14,24 +12,32 @@ import (
 
 // pathFlags find the certificates for status and renew.
 type pathFlags struct {
-	dir string
+	dir, configPath string
+	given           *pflag.FlagSet
 }
 
 func (f *pathFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.dir, "cert-dir", defaultDir(), "`folder` to use when there is no PATH")
+	flags.StringVar(&f.configPath, "config", "", "take that folder from the agent's configuration `file`")
+	f.given = flags
 }
 
-func (f *pathFlags) path(args []string) string {
+func (f *pathFlags) path(args []string) (string, error) {
 	if len(args) > 0 {
-		return args[0]
+		return args[0], nil
 	}
-	return f.dir
+	if f.configPath == "" || f.given.Changed("cert-dir") {
+		return f.dir, nil
+	}
+	var settings agentSettings
+	_, err := readConfigFile(f.configPath, settings.flagSet(), nil)
+	return settings.dir, err
 }
 
 // storesAt returns the certificates in a folder, the one that a current file belongs to, or none for any other file.
 func storesAt(path string) ([]store.Config, error) {
-	if prefix, ok := strings.CutSuffix(filepath.Base(path), "-current.pem"); ok {
-		return []store.Config{{Dir: filepath.Dir(path), Prefix: prefix}}, nil
+	if files, ok := store.Named(path); ok {
+		return []store.Config{control.Follow(files)}, nil
 	}
 	info, err := os.Stat(path)
 	if err != nil {

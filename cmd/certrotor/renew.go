@@ -2,8 +2,11 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -25,8 +28,12 @@ PATH is a folder, for every certificate in it, or one NAME-current.pem.`,
   certrotor renew ` + defaultDir() + `/kubelet-server-current.pem`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			path := where.path(args)
+			path, err := where.path(args)
+			if err != nil {
+				return err
+			}
 			all, err := storesAt(path)
+			all = slices.DeleteFunc(all, isBundle)
 			if err == nil && len(all) == 0 {
 				err = fmt.Errorf("%s holds no certificate that an agent keeps; name its --cert-dir, or a NAME-current.pem in it", path)
 			}
@@ -35,20 +42,40 @@ PATH is a folder, for every certificate in it, or one NAME-current.pem.`,
 			}
 			ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
 			defer cancel()
-			for _, files := range keptNow(all) {
-				say := func(text string) { _, _ = fmt.Fprintln(cmd.OutOrStdout(), oneLine(files.Prefix+": "+text)) }
-				leaf, err := control.Renew(ctx, files, say)
-				if err != nil {
-					return err
-				}
-				say("renewed, valid until " + leaf.NotAfter.Format(time.RFC3339))
-			}
-			return nil
+			return renewAll(ctx, cmd.OutOrStdout(), keptNow(all))
 		},
 	}
 	where.register(cmd.Flags())
 	cmd.Flags().DurationVar(&timeout, "timeout", 2*time.Minute, "how long to wait")
 	return cmd
+}
+
+// renewAll works side by side, so that a stuck certificate holds up no other.
+func renewAll(ctx context.Context, out io.Writer, all []store.Config) error {
+	var printing sync.Mutex
+	failures := make([]error, len(all))
+	var renewing sync.WaitGroup
+	for i, files := range all {
+		say := func(text string) {
+			printing.Lock()
+			defer printing.Unlock()
+			_, _ = fmt.Fprintln(out, oneLine(files.Prefix+": "+text))
+		}
+		renewing.Go(func() {
+			leaf, err := control.Renew(ctx, files, say)
+			if err == nil {
+				say("renewed, valid until " + leaf.NotAfter.Format(time.RFC3339))
+			}
+			failures[i] = err
+		})
+	}
+	renewing.Wait()
+	return errors.Join(failures...)
+}
+
+func isBundle(files store.Config) bool {
+	report := control.ReadReport(files)
+	return report != nil && report.Kind == control.Bundle
 }
 
 // keptNow leaves out the certificates that no agent keeps, unless that is all of them.

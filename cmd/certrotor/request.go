@@ -1,34 +1,35 @@
 package main
 
 import (
-	"context"
-	"crypto/tls"
+	"cmp"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net/url"
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	certv1 "k8s.io/api/certificates/v1"
 
+	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/csr"
-	"github.com/certrotor/certrotor/internal/kube"
-	"github.com/certrotor/certrotor/manager"
-	"github.com/certrotor/certrotor/store"
 )
 
+// requestFlags are also an entry of certificates in the configuration file.
 type requestFlags struct {
 	certificateFlags
-	daemonFlags
-	operator     operatorFlags
-	name, signer string
-	usages, uris []string
-	template     csr.Template
+	outputFlags
+	operator            operatorFlags
+	name                string
+	spec                csr.Spec
+	usages, uris        []string
+	labels, annotations []string
+	template            csr.Template
 }
 
 func newRequestCommand(a *app) *cobra.Command {
 	var f requestFlags
+	var d daemon
 	cmd := &cobra.Command{
 		Use:   "request --signer NAME",
 		Short: "Keep one certificate valid, for any signer, subject and names",
@@ -39,81 +40,81 @@ func newRequestCommand(a *app) *cobra.Command {
   certrotor request --signer example.com/internal --usage "server auth" --dns db.example.com --ip 10.0.0.5 \
     --out-dir /etc/db/tls --exec "systemctl reload db"`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context(), a.log) },
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			certificate, err := f.certificate()
+			if err := cmp.Or(err, d.validate()); err != nil {
+				return err
+			}
+			certificate.Credentials, d.log = credentials{f.operator}, a.log
+			return d.run(cmd.Context(), agent.Config{Certificates: []agent.Certificate{certificate}})
+		},
 	}
-	flags := cmd.Flags()
+	f.register(cmd.Flags())
+	d.register(cmd.Flags())
+	return cmd
+}
+
+func (f *requestFlags) register(flags *pflag.FlagSet) {
 	flags.SortFlags = false
-	flags.StringVar(&f.signer, "signer", "", "`name` of the signer, such as kubernetes.io/kube-apiserver-client (required)")
+	flags.StringVar(&f.spec.SignerName, "signer", "", "`name` of the signer, such as kubernetes.io/kube-apiserver-client (required)")
 	flags.StringSliceVar(&f.usages, "usage", nil, "key `usage`, such as \"server auth\"; repeatable (default: that of a built-in signer)")
+	flags.BoolVar(&f.spec.ExactUsages, "exact-usages", false, "ask for --usage alone, without digital signature and key encipherment")
 	flags.StringVar(&f.template.Subject.CommonName, "common-name", "", "the subject's common `name`")
 	flags.StringArrayVar(&f.template.Subject.Organization, "organization", nil, "`name` of an organization in the subject; repeatable")
 	flags.StringSliceVar(&f.template.DNSNames, "dns", nil, "DNS `name`; repeatable")
 	flags.IPSliceVar(&f.template.IPAddresses, "ip", nil, "IP `address`; repeatable")
 	flags.StringArrayVar(&f.uris, "uri", nil, "`URI`; repeatable")
 	flags.StringSliceVar(&f.template.EmailAddresses, "email", nil, "email `address`; repeatable")
+	flags.StringSliceVar(&f.labels, "label", nil, "`KEY=VALUE` label for the request object; repeatable")
+	flags.StringArrayVar(&f.annotations, "annotation", nil, "`KEY=VALUE` annotation for the request object; repeatable")
+	flags.StringVar(&f.spec.NamePrefix, "request-prefix", "", "`text` that starts the request object's name (default: certrotor- and the common name)")
 	flags.StringVar(&f.name, "name", "certificate", "keep the result as `NAME`-current.pem")
 	f.operator.register(flags)
 	f.certificateFlags.register(flags)
-	f.daemonFlags.register(flags)
-	return cmd
+	f.outputFlags.register(flags)
 }
 
-func (f *requestFlags) run(ctx context.Context, log *slog.Logger) error {
-	config, err := f.managerConfig(log)
-	if err != nil {
-		return err
-	}
-	files, err := store.Open(f.files(f.name))
-	if err != nil {
-		return err
-	}
-	defer func() { _ = files.Close() }()
-	config.Store = files
-	m, err := manager.New(config)
-	if err != nil {
-		return err
-	}
-	d := daemon{log: log, tasks: []task{m.Run}, readiness: []func() error{func() error { _, err := m.GetCertificate(nil); return err }}}
-	d.keep(f.name, f.certificate(f.name, m))
-	return d.run(ctx, f.daemonFlags)
-}
-
-// managerConfig checks all that it can, so that a mistake leaves no folder behind.
-func (f *requestFlags) managerConfig(log *slog.Logger) (manager.Config, error) {
-	config := manager.Config{
-		Spec: csr.Spec{SignerName: f.signer, Lifetime: f.lifetime}, Template: &f.template,
-		KeyType: f.key(), Window: f.window, ClientFor: f.connect, Logger: log.With("certificate", f.name),
-	}
-	if f.signer == "" {
-		return config, errors.New("--signer is required; name one, such as " + certv1.KubeAPIServerClientSignerName)
+func (f *requestFlags) certificate() (c agent.Certificate, err error) {
+	c = agent.Certificate{Name: f.name, Spec: f.spec, Template: f.template, Window: f.window, Dir: f.dir, Keep: f.keep, Credentials: f.operator.ifGiven()}
+	c.Spec.Lifetime = f.lifetime
+	c.KeyType, c.Keys = f.keys()
+	if f.spec.SignerName == "" {
+		return c, errors.New("--signer is required; name one, such as " + certv1.KubeAPIServerClientSignerName)
 	}
 	for _, usage := range f.usages {
-		config.Spec.Usages = append(config.Spec.Usages, certv1.KeyUsage(strings.ToLower(strings.TrimSpace(usage))))
+		c.Spec.Usages = append(c.Spec.Usages, certv1.KeyUsage(strings.ToLower(usage)))
 	}
 	for _, text := range f.uris {
 		uri, err := url.Parse(text)
 		if err != nil {
-			return config, fmt.Errorf("--uri %q is not a URI; write it like spiffe://example.com/db", text)
+			return c, fmt.Errorf("--uri %q is not a URI; write it like spiffe://example.com/db", text)
 		}
-		f.template.URIs = append(f.template.URIs, uri)
+		c.Template.URIs = append(c.Template.URIs, uri)
 	}
-	_, templateErr := f.template.Normalize()
-	if err := errors.Join(config.Spec.Validate(), templateErr, config.KeyType.Validate(), f.window.Validate(), f.validate()); err != nil {
-		return config, err
+	if c.Spec.Labels, err = parsePairs("--label", f.labels); err != nil {
+		return c, err
 	}
-	_, err := f.connect(nil)
-	return config, err
+	if c.Spec.Annotations, err = parsePairs("--annotation", f.annotations); err != nil {
+		return c, err
+	}
+	c.Output, err = f.output()
+	return c, cmp.Or(err, f.validate(f.outDir))
 }
 
-// connect reads the credentials afresh, so that a replaced token works.
-func (f *requestFlags) connect(*tls.Certificate) (csr.Client, error) {
-	config, err := f.operator.restConfig()
-	if err != nil {
-		return nil, err
+func parsePairs(flag string, texts []string) (map[string]string, error) {
+	if len(texts) == 0 {
+		return nil, nil
 	}
-	conn, err := kube.Connect(config)
-	if err != nil {
-		return nil, err
+	pairs := map[string]string{}
+	for _, text := range texts {
+		key, value, found := strings.Cut(text, "=")
+		if !found {
+			return nil, fmt.Errorf("%s %q is not KEY=VALUE", flag, text)
+		}
+		if earlier, repeated := pairs[key]; repeated && earlier != value {
+			return nil, fmt.Errorf("%s gives %q two values", flag, key)
+		}
+		pairs[key] = value
 	}
-	return kube.CSRs().On(conn, "")
+	return pairs, nil
 }

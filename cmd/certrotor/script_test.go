@@ -39,6 +39,7 @@ func TestScripts(t *testing.T) {
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			"cluster": clusterCommand, "await": awaitCommand, "exits": exitsCommand, "get": getCommand, "pair": pairCommand,
+			"expand": expandCommand,
 		},
 	})
 }
@@ -121,6 +122,11 @@ func getCommand(ts *testscript.TestScript, _ bool, args []string) {
 		body, _ := io.ReadAll(response.Body)
 		return response.Status + "\n" + string(body)
 	})
+}
+
+// expandCommand is "expand FROM TO": it copies a file, with its variables filled in.
+func expandCommand(ts *testscript.TestScript, _ bool, args []string) {
+	ts.Check(os.WriteFile(ts.MkAbs(args[1]), []byte(os.Expand(ts.ReadFile(args[0]), ts.Getenv)), 0o600))
 }
 
 // pairCommand is "pair FILE FROM TO": it writes a certificate and its key, valid between two offsets from now.

@@ -7,16 +7,13 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"os"
-	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
-	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/agent/inspect"
-	"github.com/certrotor/certrotor/node"
 	"github.com/certrotor/certrotor/store"
 )
 
@@ -34,8 +31,8 @@ func newStatusCommand() *cobra.Command {
 		Short: "Show certificates, when they rotate, and why a request is stuck",
 		Long: `Show certificates, when they rotate, and why a request is stuck.
 
-PATH is an agent's folder or a PEM file. It is safe beside a running agent. The
-cluster is asked only when something is wrong, and only if there are credentials.
+PATH is an agent's or a kubelet's folder, or a PEM file. It is safe beside a running
+agent. The cluster is asked only when something is wrong, and only if there are credentials.
 
 The exit code is 0 if all is well, 1 if this command failed, 2 if a valid
 certificate needs attention, and 3 if one is missing or not valid.`,
@@ -44,7 +41,11 @@ certificate needs attention, and 3 if one is missing or not valid.`,
   certrotor status ./pki -o json | jq -r '.certificates[].certificate.rotateAt'`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return f.run(cmd.Context(), cmd.OutOrStdout(), f.path(args))
+			path, err := f.path(args)
+			if err != nil {
+				return err
+			}
+			return f.run(cmd.Context(), cmd.OutOrStdout(), path)
 		},
 	}
 	f.register(cmd.Flags())
@@ -65,14 +66,13 @@ func (f *statusFlags) run(ctx context.Context, out io.Writer, path string) error
 	} else if err != nil {
 		return err
 	}
+	if err := f.diagnoseAll(ctx, path, findings); err != nil {
+		return err
+	}
+	findings = slices.DeleteFunc(findings, inspect.Finding.Unconfirmed)
 	var code exitCode
-	for i := range findings {
-		code = max(code, map[inspect.Health]exitCode{inspect.Attention: 2, inspect.Invalid: 3}[findings[i].Health])
-		if findings[i].Pending != nil || findings[i].Agent != nil && findings[i].Health != inspect.Valid {
-			if err := f.diagnose(ctx, &findings[i]); err != nil {
-				return err
-			}
-		}
+	for _, finding := range findings {
+		code = max(code, map[inspect.Health]exitCode{inspect.Attention: 2, inspect.Invalid: 3}[finding.Health])
 	}
 	if asJSON {
 		encoder := json.NewEncoder(out)
@@ -87,38 +87,6 @@ func (f *statusFlags) run(ctx context.Context, out io.Writer, path string) error
 	return code
 }
 
-// diagnose fails only for credentials that the user named.
-func (f *statusFlags) diagnose(ctx context.Context, finding *inspect.Finding) error {
-	if f.offline {
-		return nil
-	}
-	config, err := agentCredentials(filepath.Dir(finding.File))
-	if err != nil || f.operator != (operatorFlags{}) {
-		config, err = f.operator.restConfig()
-	}
-	if err == nil {
-		err = finding.Diagnose(ctx, config)
-	}
-	if f.operator == (operatorFlags{}) {
-		return nil
-	}
-	return err
-}
-
-// agentCredentials takes only the server from the kubeconfig in an agent's folder. The
-// agent's user writes that file, and must not make root run a plugin or send a token.
-func agentCredentials(dir string) (*rest.Config, error) {
-	config, err := (&operatorFlags{kubeconfig: filepath.Join(dir, "kubeconfig")}).restConfig()
-	if err != nil {
-		return nil, err
-	}
-	config = rest.AnonymousClientConfig(config)
-	config.CertFile = store.Config{Dir: dir, Prefix: node.ClientPrefix}.CurrentPath()
-	config.KeyFile = config.CertFile
-	_, err = os.Stat(config.CertFile)
-	return config, err
-}
-
 func inspectPath(path string, now time.Time) (findings []inspect.Finding, err error) {
 	all, err := storesAt(path)
 	if err != nil {
@@ -131,8 +99,10 @@ func inspectPath(path string, now time.Time) (findings []inspect.Finding, err er
 		}
 		findings = append(findings, finding)
 	}
-	if len(findings) > 0 {
+	if _, oneFile := store.Named(path); oneFile {
 		return findings, nil
+	} else if len(findings) > 0 {
+		return inspect.WithKubelet(path, findings), nil
 	}
 	finding, err := inspect.File(path, now)
 	return []inspect.Finding{finding}, err

@@ -28,6 +28,7 @@ func renderFinding(f inspect.Finding, now time.Time) string {
 	for _, problem := range f.Problems {
 		row("Problem", problem)
 	}
+	row("Secret", f.Secret)
 	if c := f.Certificate; c != nil {
 		row("Subject", c.Subject)
 		row("Names", strings.Join(c.Names, ", "))
@@ -36,6 +37,9 @@ func renderFinding(f inspect.Finding, now time.Time) string {
 		row("Starts", moment(c.NotBefore, now))
 		row("Rotates", moment(c.RotateAt, now))
 		row("Expires", moment(c.NotAfter, now))
+		if !c.LeafNotAfter.IsZero() {
+			row("Chain", "an intermediate CA expires first; the leaf itself lasts until "+moment(c.LeafNotAfter, now))
+		}
 		bar, today := lifetimeBar(c, now)
 		text += fmt.Sprintf("  Lifetime [%s]  = window, R rotation\n%*s now\n", bar, len("  Lifetime [^")+today, "^")
 	}

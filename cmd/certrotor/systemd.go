@@ -22,9 +22,9 @@ func (d *daemon) notifySystemd(ctx context.Context) error {
 	}
 	defer notify(systemd.SdNotifyStopping)
 	for last, pause := "", time.Duration(0); wallclock.Sleep(ctx, pause); {
-		state := systemd.SdNotifyReady + "\nSTATUS=valid certificates are in hand"
+		state := systemd.SdNotifyReady + "\nSTATUS=the certificates are valid"
 		pause = 10 * time.Second
-		if err := d.ready(); err != nil {
+		if err := d.agent.Ready(); err != nil {
 			state, pause = "STATUS="+oneLine(err.Error()), 100*time.Millisecond
 		}
 		if state != last {

@@ -2,11 +2,8 @@ package main
 
 import (
 	"context"
-	"errors"
 	"log/slog"
-	"net"
-	"net/http"
-	"time"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 )
@@ -23,29 +20,14 @@ func runTasks(ctx context.Context, tasks ...task) error {
 	return group.Wait()
 }
 
-// serveHTTP returns a task that serves listener, and lets open requests finish when it ends.
-func serveHTTP(log *slog.Logger, listener net.Listener, handler http.Handler) task {
-	return func(ctx context.Context) error {
-		server := &http.Server{
-			Handler: handler, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: time.Minute,
-			// Anyone who can reach the port can cause a failed handshake.
-			ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
+// background runs a task until stop is called, and logs its error.
+func background(ctx context.Context, log *slog.Logger, run task) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	running.Go(func() {
+		if err := run(ctx); err != nil {
+			log.Error("a background task has failed", "error", err)
 		}
-		failed := make(chan error, 1)
-		go func() { failed <- server.Serve(listener) }()
-		select {
-		case err := <-failed:
-			return err
-		case <-ctx.Done():
-		}
-		grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
-		defer cancel()
-		if server.Shutdown(grace) != nil {
-			_ = server.Close()
-		}
-		if err := <-failed; !errors.Is(err, http.ErrServerClosed) {
-			return err
-		}
-		return nil
-	}
+	})
+	return func() { cancel(); running.Wait() }
 }

@@ -3,25 +3,23 @@
 package control
 
 import (
-	"encoding/json"
+	"cmp"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/gofrs/flock"
 
-	"github.com/certrotor/certrotor/internal/pemfile"
-	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
 )
 
 const (
 	reportSuffix = "-status.json"
 	// aliveSuffix is a lock apart from the store's, so that a look at it never refuses a starting agent.
-	aliveSuffix = "-alive"
-	renewSuffix = "-renew"
+	aliveSuffix     = "-alive"
+	renewSuffix     = "-renew"
+	deliveredSuffix = "-delivered"
 )
 
 func path(files store.Config, suffix string) string {
@@ -29,32 +27,9 @@ func path(files store.Config, suffix string) string {
 }
 
 // DeliveredPath is the file that marks the last certificate whose hooks succeeded.
-func DeliveredPath(files store.Config) string { return path(files, "-delivered") }
+func DeliveredPath(files store.Config) string { return path(files, deliveredSuffix) }
 
-// A Report is what an agent last said about a certificate. It stays when the agent stops.
-type Report struct {
-	State  manager.State  `json:"state"`
-	Reason manager.Reason `json:"reason,omitempty"`
-	// Summary is the state in one sentence, and Problem is what else is wrong.
-	Summary string `json:"summary"`
-	Problem string `json:"problem,omitempty"`
-	// Refusals counts the requests that ended without a usable certificate.
-	Refusals  int       `json:"refusals"`
-	Threshold float64   `json:"threshold"`
-	Spread    float64   `json:"spread"`
-	Updated   time.Time `json:"updated"`
-}
-
-// ReadReport returns nil if there is no report that can be read.
-func ReadReport(files store.Config) *Report {
-	var report Report
-	if data, err := pemfile.ReadFile(path(files, reportSuffix)); err != nil || json.Unmarshal(data, &report) != nil {
-		return nil
-	}
-	return &report
-}
-
-// Running reports whether an agent keeps the certificate now.
+// Running reports whether an agent keeps the entry now.
 func Running(files store.Config) bool {
 	lock := flock.New(path(files, aliveSuffix), flock.SetFlag(os.O_RDONLY))
 	defer func() { _ = lock.Close() }()
@@ -62,24 +37,28 @@ func Running(files store.Config) bool {
 	return err == nil && !free
 }
 
-// Find returns the certificates that dir holds, or is about to.
+// Follow returns where a running agent keeps the certificate, which may be in another folder.
+func Follow(files store.Config) store.Config {
+	if report := ReadReport(files); report != nil && report.Kind == Redirect && Running(files) {
+		files.Dir = report.Dir
+	}
+	return files
+}
+
+// Find returns the certificates that dir holds, and every entry of the agents that run there.
 func Find(dir string) ([]store.Config, error) {
+	found, findErr := store.Find(dir)
 	entries, err := os.ReadDir(dir)
-	var prefixes []string
 	for _, entry := range entries {
 		name, hidden := strings.CutPrefix(entry.Name(), ".")
-		for _, suffix := range []string{"-current.pem", "-updated.pem", "-pending.key", reportSuffix} {
-			// A report that an agent left says nothing about a certificate that is no longer kept.
-			prefix, ok := strings.CutSuffix(name, suffix)
-			if ok && prefix != "" && hidden == (suffix == reportSuffix) && (!hidden || Running(store.Config{Dir: dir, Prefix: prefix})) {
-				prefixes = append(prefixes, prefix)
-			}
+		prefix, isLock := strings.CutSuffix(name, aliveSuffix)
+		files := store.Config{Dir: dir, Prefix: prefix}
+		if !hidden || !isLock || prefix == "" || !Running(files) {
+			continue
 		}
+		found = slices.DeleteFunc(found, func(other store.Config) bool { return other.Prefix == prefix })
+		found = append(found, Follow(files))
 	}
-	slices.Sort(prefixes)
-	var found []store.Config
-	for _, prefix := range slices.Compact(prefixes) {
-		found = append(found, store.Config{Dir: dir, Prefix: prefix})
-	}
-	return found, err
+	slices.SortFunc(found, func(a, b store.Config) int { return strings.Compare(a.Prefix, b.Prefix) })
+	return found, cmp.Or(findErr, err)
 }

@@ -4,13 +4,28 @@ import (
 	"context"
 	"crypto/x509"
 	"fmt"
+	"os"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
 )
+
+// OrderPath is the file whose presence asks for a renewal.
+func OrderPath(files store.Config) string { return path(files, renewSuffix) }
+
+// TakeOrder calls renew if there is an order, and removes that.
+func TakeOrder(files store.Config, renew func()) {
+	if files.Dir == "" {
+		return
+	}
+	if err := os.Remove(OrderPath(files)); err == nil {
+		renew()
+	}
+}
 
 // Renew tells the running agent to rotate, and returns the new certificate once
 // it is stored. It passes each new thing that the agent waits for to progress.
@@ -26,7 +41,10 @@ func Renew(ctx context.Context, files store.Config, progress func(summary string
 	if report := ReadReport(files); report != nil {
 		before = *report
 	}
-	order := path(files, renewSuffix)
+	if before.Kind == NotStarted {
+		return nil, fmt.Errorf("the agent cannot start %s: %s", files.Prefix, before.Problem)
+	}
+	order := OrderPath(files)
 	if err := (disk.Writer{Volatile: true}).WriteFile(order, nil, 0o644); err != nil {
 		return nil, fmt.Errorf("%w; run this as the agent's user", err)
 	}
@@ -54,9 +72,12 @@ func Renew(ctx context.Context, files store.Config, progress func(summary string
 }
 
 func storedLeaf(files store.Config) (*x509.Certificate, error) {
+	if report := ReadReport(files); report != nil && report.Secret != nil {
+		return report.Secret.Certificate(), nil
+	}
 	state, err := store.Read(files)
 	if state.Current == nil {
 		return nil, err
 	}
-	return state.Current.Pair.Leaf, nil
+	return chain.Leaf(state.Current.Pair), nil
 }

@@ -9,15 +9,15 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
-	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
-	"github.com/certrotor/certrotor/jitter"
 )
 
 // A Source is a manager, or a key pair from files.
@@ -31,7 +31,7 @@ type Config struct {
 	Source Source
 	// Name, such as "serving", is one of the hooks' facts.
 	Name string
-	// CertFile and KeyFile are where the Source keeps the pair. Without Dir, hooks are pointed there.
+	// CertFile and KeyFile are where the Source keeps the pair, if in files. Without Dir, hooks are pointed there.
 	CertFile, KeyFile string
 
 	// Dir, if set, gets tls.crt and tls.key with this Mode and, if set, this numeric Group.
@@ -64,41 +64,48 @@ type hookResult struct {
 	err  error
 }
 
-// New checks that Dir can be used, and locks it until Run returns.
+// New checks that Dir can be used, and locks it until Close.
 func New(config Config) (*Delivery, error) {
 	d := &Delivery{config: config}
-	if d.lock = disk.NewLock(d.in(lockName)); config.Dir != "" {
-		if err := d.prepareDir(); err != nil {
-			return nil, err
-		}
+	d.lock = disk.NewLock(d.in(lockName))
+	if config.Dir == "" {
+		return d, nil
 	}
+	if err := d.prepareDir(); err != nil {
+		return nil, err
+	}
+	d.removeLeftovers()
 	return d, nil
 }
 
+// Close releases Dir.
+func (d *Delivery) Close() { _ = d.lock.Release() }
+
 // Run delivers each certificate until ctx ends, and then returns nil.
 func (d *Delivery) Run(ctx context.Context) error {
-	defer func() { _ = d.lock.Release() }()
 	var hooks sync.WaitGroup
-	hooks.Go(func() { d.keepHooked(ctx) })
+	if len(d.config.Hooks) > 0 {
+		hooks.Go(func() { d.keepHooked(ctx) })
+	}
 	d.keepWritten(ctx)
 	hooks.Wait()
 	return nil
 }
 
 func (d *Delivery) keepWritten(ctx context.Context) {
-	for failures := 0; ctx.Err() == nil; {
+	var backoff retry.Counter
+	var fault retry.Fault
+	for ctx.Err() == nil {
 		changed := d.config.Source.Changed()
 		// Dir is looked at again and again, in case something empties it.
 		wait := wallclock.FilePoll
 		if pair := d.config.Source.Current(); pair != nil && (pair != d.written.Load() || d.config.Dir != "") {
 			if err := d.write(pair); err != nil {
-				if failures++; failures == 1 {
-					d.config.Logger.Error("cannot deliver the certificate; retrying", "error", err)
-				}
+				fault.Set(err, func() { d.config.Logger.Error("cannot deliver the certificate; retrying", "error", err) })
 				d.writeErr.Store(&err)
-				wait = jitter.APIBackoff().Delay(failures, chance.Fraction())
+				wait = backoff.Fail()
 			} else {
-				failures = 0
+				backoff, fault = retry.Counter{}, retry.Fault{}
 				d.writeErr.Store(nil)
 				d.written.Store(pair)
 			}
@@ -112,12 +119,15 @@ func (d *Delivery) keepWritten(ctx context.Context) {
 }
 
 func (d *Delivery) write(pair *tls.Certificate) error {
-	if d.config.Dir != "" {
+	switch {
+	case d.config.Dir != "":
 		return d.writeDir(pair)
+	case d.config.CertFile == "":
+		return nil
 	}
 	// A manager serves a certificate that its store has refused so far.
-	stored, err := pemfile.LoadPair(d.config.CertFile, d.config.KeyFile)
-	if err == nil && !stored.Leaf.Equal(pair.Leaf) {
+	stored, err := pemfile.Load(d.config.CertFile)
+	if err == nil && !slices.ContainsFunc(stored.Certificates, pair.Leaf.Equal) {
 		return fmt.Errorf("%s does not hold it yet", d.config.CertFile)
 	}
 	return err
@@ -136,6 +146,9 @@ func (d *Delivery) Written() error {
 
 // Finished reports whether the hooks are over for the current certificate, and how they ended.
 func (d *Delivery) Finished() (bool, error) {
+	if len(d.config.Hooks) == 0 {
+		return d.Written() == nil, nil
+	}
 	if result := d.hooked.Load(); result != nil && result.pair == d.config.Source.Current() {
 		return true, result.err
 	}

@@ -41,6 +41,7 @@ func start(t *testing.T, config deliver.Config) (*deliver.Delivery, *source, *te
 	s, log := new(source), new(testrun.Log)
 	config.Source, config.Logger, config.Mode = s, log.Logger(), 0o640
 	d := testpki.Must(deliver.New(config))
+	t.Cleanup(d.Close)
 	testrun.Start(t, d.Run)
 	return d, s, log
 }
@@ -185,7 +186,7 @@ func TestSignalReachesOneProcess(t *testing.T) {
 			t.Errorf("%q passed for a process ID", text)
 		}
 	}
-	testfiles.Write(file, fmt.Appendf(nil, " %d\r\nmore lines\r\n", os.Getpid()))
+	testfiles.Write(file, fmt.Appendf(nil, "\ufeff %d\r\nmore lines\r\n", os.Getpid()))
 	if err := hook.Run(t.Context(), nil); err != nil {
 		t.Fatal(err)
 	}

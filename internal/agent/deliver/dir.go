@@ -2,7 +2,6 @@ package deliver
 
 import (
 	"bytes"
-	"cmp"
 	"crypto/rand"
 	"crypto/tls"
 	"errors"
@@ -19,7 +18,7 @@ import (
 // The folder is laid out as a mounted Secret is: both names are links through
 // dataLink, so one rename switches them together.
 const (
-	certName, keyName = "tls.crt", "tls.key"
+	CertName, KeyName = "tls.crt", "tls.key"
 	dataLink          = "..data"
 	lockName          = ".certrotor.lock"
 	versionPrefix     = "..certrotor-"
@@ -30,12 +29,10 @@ func (d *Delivery) in(names ...string) string {
 }
 
 func (d *Delivery) prepareDir() error {
-	if _, err := os.Stat(d.config.Dir); err != nil {
-		if err := makeOpenDir(d.config.Dir); err != nil {
-			return fmt.Errorf("%w; name a folder that this user can write", err)
-		}
+	if err := disk.MkdirAll(d.config.Dir); err != nil {
+		return fmt.Errorf("%w; name a folder that this user can write", err)
 	}
-	for name, start := range map[string]string{certName: dataLink, keyName: dataLink, dataLink: versionPrefix} {
+	for name, start := range map[string]string{CertName: dataLink, KeyName: dataLink, dataLink: versionPrefix} {
 		if target, err := os.Readlink(d.in(name)); disk.HasSymlinks && !errors.Is(err, fs.ErrNotExist) && !strings.HasPrefix(target, start) {
 			return fmt.Errorf("%s was written by something else; move it away, or name another folder", d.in(name))
 		}
@@ -46,16 +43,13 @@ func (d *Delivery) prepareDir() error {
 	return nil
 }
 
-// makeOpenDir leaves it to the files' mode who reads them, whatever the umask.
-func makeOpenDir(path string) error { return cmp.Or(os.MkdirAll(path, 0o755), os.Chmod(path, 0o755)) }
-
 func (d *Delivery) writeDir(pair *tls.Certificate) error {
 	key, err := pemfile.EncodeKey(pair.PrivateKey)
 	if err != nil {
 		return err
 	}
 	chain := pemfile.EncodeCertificates(pair.Certificate...)
-	if d.holds(certName, chain) && d.holds(keyName, key) {
+	if d.holds(CertName, chain) && d.holds(KeyName, key) {
 		return nil
 	}
 	if err := d.prepareDir(); err != nil {
@@ -67,10 +61,10 @@ func (d *Delivery) writeDir(pair *tls.Certificate) error {
 	}
 	writeBoth := func(version string) error {
 		writer := disk.Writer{Group: d.config.Group}
-		if err := writer.WriteFile(d.in(version, keyName), key, d.config.Mode); err != nil {
+		if err := writer.WriteFile(d.in(version, KeyName), key, d.config.Mode); err != nil {
 			return err
 		}
-		return writer.WriteFile(d.in(version, certName), chain, d.config.Mode)
+		return writer.WriteFile(d.in(version, CertName), chain, d.config.Mode)
 	}
 	if !disk.HasSymlinks {
 		return writeBoth("")
@@ -83,21 +77,47 @@ func (d *Delivery) switchVersion(fill func(version string) error) error {
 	// The previous version stays for a reader that has just followed the link.
 	defer d.removeVersionsBut(previous)
 	version := versionPrefix + rand.Text()[:10]
-	if err := makeOpenDir(d.in(version)); err != nil {
+	if err := disk.MkdirAll(d.in(version)); err != nil {
 		return err
 	}
 	if err := fill(version); err != nil {
 		return err
 	}
-	for _, link := range [][2]string{{dataLink, version}, {keyName, filepath.Join(dataLink, keyName)}, {certName, filepath.Join(dataLink, certName)}} {
+	for _, link := range [][2]string{{dataLink, version}, {KeyName, filepath.Join(dataLink, KeyName)}, {CertName, filepath.Join(dataLink, CertName)}} {
 		if target, _ := os.Readlink(d.in(link[0])); target != link[1] {
 			if err := (disk.Writer{}).Symlink(link[1], d.in(link[0])); err != nil {
 				return err
 			}
 		}
 	}
-	d.config.Logger.Info("wrote "+certName+" and "+keyName, "folder", d.config.Dir)
+	d.retire(previous)
+	d.config.Logger.Info("wrote "+CertName+" and "+KeyName, "folder", d.config.Dir)
 	return nil
+}
+
+// retire replaces a version's files with copies. Kubernetes' servers watch the
+// file that a path led to, and follow the path again only when that file goes.
+func (d *Delivery) retire(version string) {
+	if version == "" {
+		return
+	}
+	for _, name := range []string{KeyName, CertName} {
+		data, err := os.ReadFile(d.in(version, name))
+		if err == nil {
+			err = disk.Writer{Group: d.config.Group, Volatile: true}.WriteFile(d.in(version, name), data, d.config.Mode)
+		}
+		if err != nil {
+			_ = os.Remove(d.in(version, name))
+		}
+	}
+}
+
+// removeLeftovers finishes the work of a writer that was killed.
+func (d *Delivery) removeLeftovers() {
+	d.removeVersionsBut("")
+	for _, name := range []string{dataLink, CertName, KeyName} {
+		disk.RemoveLeftovers(d.in(name))
+	}
 }
 
 func (d *Delivery) removeVersionsBut(previous string) {

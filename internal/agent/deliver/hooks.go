@@ -8,13 +8,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"time"
 
-	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/internal/disk"
-	"github.com/certrotor/certrotor/internal/names"
-	"github.com/certrotor/certrotor/jitter"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // A Hook tells a program of a new certificate.
@@ -47,13 +44,15 @@ func (d *Delivery) runHooks(ctx context.Context, pair *tls.Certificate, supersed
 		work = fmt.Appendf(work, " %q %q", hook.Name, hook.Detail)
 	}
 	mark := fmt.Appendf(nil, "%x", sha256.Sum256(work))
-	if done, _ := os.ReadFile(d.config.Marker); len(hooks) == 0 || bytes.Equal(done, mark) {
+	if done, _ := os.ReadFile(d.config.Marker); bytes.Equal(done, mark) {
 		return nil
 	}
-	for try := 1; ; try++ {
+	var backoff retry.Counter
+	for {
 		var failed error
 		for i, hook := range hooks {
-			if err := d.runHook(ctx, hook, facts); err != nil && failed == nil {
+			err := d.runHook(ctx, hook, facts)
+			if err != nil && failed == nil {
 				hooks, failed = hooks[i:], fmt.Errorf("the hook %q: %w", hook.Name, err)
 			}
 		}
@@ -64,12 +63,12 @@ func (d *Delivery) runHooks(ctx context.Context, pair *tls.Certificate, supersed
 		if failed == nil || ctx.Err() != nil {
 			return failed
 		}
-		if try > d.config.Retries {
+		if backoff.Failures() == d.config.Retries {
 			d.config.Logger.Error("giving the hooks up until the next certificate or start")
 			return failed
 		}
 		select {
-		case <-time.After(jitter.APIBackoff().Delay(try, chance.Fraction())):
+		case <-time.After(backoff.Fail()):
 		case <-superseded:
 			return failed
 		case <-ctx.Done():
@@ -92,19 +91,4 @@ func (d *Delivery) runHook(ctx context.Context, hook Hook, facts []string) error
 		log.Warn("the hook failed", "error", err)
 	}
 	return err
-}
-
-func (d *Delivery) facts(pair *tls.Certificate) []string {
-	certFile, keyFile := d.config.CertFile, d.config.KeyFile
-	if d.config.Dir != "" {
-		certFile, keyFile = d.in(certName), d.in(keyName)
-	}
-	// An environment cannot hold the NUL that a certificate's names can.
-	text := strings.NewReplacer("\x00", "?").Replace
-	return []string{
-		"CERT_NAME=" + d.config.Name, "CERT_FILE=" + certFile, "CERT_KEY_FILE=" + keyFile,
-		"CERT_SUBJECT=" + text(pair.Leaf.Subject.String()), "CERT_NAMES=" + text(strings.Join(names.Of(pair.Leaf).Alternative(), ",")),
-		"CERT_SERIAL=" + pair.Leaf.SerialNumber.Text(16), fmt.Sprintf("CERT_SHA256=%x", sha256.Sum256(pair.Leaf.Raw)),
-		"CERT_NOT_AFTER=" + pair.Leaf.NotAfter.UTC().Format(time.RFC3339),
-	}
 }

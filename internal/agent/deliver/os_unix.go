@@ -14,6 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// longestVariable leaves room for the name: Linux starts no program with a variable of 128 KiB.
+const longestVariable = 128<<10 - 64
+
 // shell gives the command a process group, so that the time limit ends its children too.
 func shell(ctx context.Context, line string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, "/bin/sh", "-c", line)

@@ -9,6 +9,9 @@ import (
 	"syscall"
 )
 
+// longestVariable leaves room for the name: cmd.exe ignores a variable of over 8,191 characters.
+const longestVariable = 8191 - 64
+
 // shell passes the line unquoted, because cmd.exe does not read Go's quoting.
 func shell(ctx context.Context, line string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, "cmd.exe")

@@ -25,8 +25,12 @@ func Signal(name, pidFile string) (Hook, error) {
 		} else if err != nil {
 			return err
 		}
+		text, err := pemfile.Text(data)
+		if err != nil {
+			return err
+		}
 		// Zero and negative numbers would signal whole groups of processes.
-		line, _, _ := strings.Cut(strings.TrimSpace(string(data)), "\n")
+		line, _, _ := strings.Cut(strings.TrimSpace(text), "\n")
 		pid, err := strconv.ParseInt(strings.TrimSpace(line), 10, 32)
 		if err != nil || pid <= 0 {
 			return fmt.Errorf("%s does not start with a process ID", pidFile)
@@ -36,7 +40,8 @@ func Signal(name, pidFile string) (Hook, error) {
 			return err
 		}
 		defer func() { _ = process.Release() }()
-		if err = process.Signal(signal); errors.Is(err, os.ErrProcessDone) {
+		err = process.Signal(signal)
+		if errors.Is(err, os.ErrProcessDone) {
 			return fmt.Errorf("%w: there is no process %d", errNotRunning, pid)
 		}
 		return err

@@ -30,11 +30,12 @@ type Diagnosis struct {
 const (
 	diagnosisTimeout = 10 * time.Second
 	// notableSkew is well above the rounding of a Date header and the time of a reply.
-	notableSkew = 30 * time.Second
-	clockCure   = "set this host's clock, and check its NTP service"
+	notableSkew  = 30 * time.Second
+	cleanerLimit = "one must collect the certificate within an hour of the approval, before the cluster deletes the request"
+	clockCure    = "set this host's clock, and check its NTP service"
 )
 
-// Diagnose asks the cluster why f is not Valid. It costs one API request.
+// Diagnose asks the cluster why f is not Valid. It costs one API request, or one list for a kubelet.
 func (f *Finding) Diagnose(ctx context.Context, config *rest.Config) error {
 	clock := new(serverClock)
 	config = rest.CopyConfig(config)
@@ -50,9 +51,16 @@ func (f *Finding) Diagnose(ctx context.Context, config *rest.Config) error {
 	ctx, cancel := context.WithTimeout(ctx, diagnosisTimeout)
 	defer cancel()
 	var request *certv1.CertificateSigningRequest
-	if f.Pending != nil {
+	switch {
+	case f.kubeletUser != "":
+		request, err = f.findKubeletRequest(ctx, requests)
+		if request != nil {
+			f.Pending = &Pending{request.Name, request.CreationTimestamp.Time}
+			f.flag(Attention, noCertificateYet)
+		}
+	case f.Pending != nil:
 		request, err = requests.Get(ctx, f.Pending.Request, metav1.GetOptions{})
-	} else {
+	default:
 		_, err = requests.List(ctx, metav1.ListOptions{Limit: 1})
 	}
 	switch {
@@ -61,7 +69,11 @@ func (f *Finding) Diagnose(ctx context.Context, config *rest.Config) error {
 	case err != nil:
 		f.Diagnoses = append(f.Diagnoses, ofError(err))
 	case request != nil:
-		f.Diagnoses = append(f.Diagnoses, ofRequest(request))
+		diagnosis := ofRequest(request)
+		if !f.agentRuns() && f.kubeletUser == "" && (diagnosis.Cause == "awaiting_approval" || diagnosis.Cause == "not_collected") {
+			diagnosis.Cure += "; no agent runs, and " + cleanerLimit
+		}
+		f.Diagnoses = append(f.Diagnoses, diagnosis)
 	}
 	if skew := clock.ahead.Round(time.Second); skew > notableSkew {
 		f.Diagnoses = append(f.Diagnoses, Diagnosis{"clock_skew", fmt.Sprintf("this host's clock is %v behind the API server's", skew), clockCure})
@@ -104,26 +116,26 @@ func ofError(err error) Diagnosis {
 func (f *Finding) notFiled() Diagnosis {
 	const detail = "the cluster does not have the request"
 	switch {
-	case f.Agent != nil && strings.Contains(f.Agent.Summary, " is forbidden: "):
+	case f.Agent != nil && f.Agent.Forbidden:
 		return Diagnosis{"missing_rbac", "the agent's credentials may not file or follow a request",
 			"bind their user to the ClusterRole system:node-bootstrapper; for a bootstrap token, apply deploy/bootstrap"}
-	case f.Agent == nil || !f.Agent.Running:
-		return Diagnosis{"not_filed", detail, "start the agent, which files it again"}
+	case !f.agentRuns():
+		return Diagnosis{"not_filed", detail, "start the agent, which files it again; once it is approved, " + cleanerLimit}
 	}
-	return Diagnosis{"not_filed", detail, "mend the error that the agent reports, and check that these credentials are for its cluster"}
+	return Diagnosis{"not_filed", detail, "fix the error that the agent reports, and check that these credentials are for its cluster"}
 }
 
 func ofRequest(request *certv1.CertificateSigningRequest) Diagnosis {
 	const thenRenew = "; then run certrotor renew, or wait for the next try"
 	if denied := csrobject.Condition(request, certv1.CertificateDenied); denied != nil {
-		return Diagnosis{"denied", fmt.Sprintf("the request was denied: %s: %s", denied.Reason, denied.Message), "mend what the approver names" + thenRenew}
+		return Diagnosis{"denied", fmt.Sprintf("the request was denied: %s: %s", denied.Reason, denied.Message), "fix what the approver names" + thenRenew}
 	}
 	if failed := csrobject.Condition(request, certv1.CertificateFailed); failed != nil {
 		return Diagnosis{"failed", fmt.Sprintf("the signer refused the request: %s: %s", failed.Reason, failed.Message), "ask for what the signer allows" + thenRenew}
 	}
 	switch approved := csrobject.Condition(request, certv1.CertificateApproved) != nil; {
 	case approved && len(request.Status.Certificate) > 0:
-		return Diagnosis{"not_collected", "the certificate is issued, but not stored", "start the agent, or mend the error that it reports"}
+		return Diagnosis{"not_collected", "the certificate is issued, but not stored", "start the agent, or fix the error that it reports"}
 	case approved && strings.HasPrefix(request.Spec.SignerName, "kubernetes.io/"):
 		return Diagnosis{"not_signed", "the request is approved, but not signed",
 			"check that kube-controller-manager runs with --cluster-signing-cert-file, and that this CA has not expired"}

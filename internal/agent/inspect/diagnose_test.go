@@ -26,7 +26,7 @@ func TestDiagnose(t *testing.T) {
 		agent   *inspect.Agent
 	}{
 		"missing_rbac: may not read":        {code: http.StatusForbidden},
-		"missing_rbac: may not file":        {code: http.StatusNotFound, agent: &inspect.Agent{Summary: "certificatesigningrequests is forbidden: User"}},
+		"missing_rbac: may not file":        {code: http.StatusNotFound, agent: &inspect.Agent{Forbidden: true}},
 		"not_filed: does not have":          {code: http.StatusNotFound},
 		"unauthorized: does not accept":     {code: http.StatusUnauthorized},
 		"unreachable: ":                     {code: http.StatusBadGateway},

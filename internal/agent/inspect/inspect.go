@@ -1,5 +1,3 @@
-// Package inspect says how a stored certificate is doing, and why its request is
-// stuck. Its types are the JSON of the status command, whose fields are a promise.
 package inspect
 
 import (
@@ -12,6 +10,7 @@ import (
 	"time"
 
 	"github.com/certrotor/certrotor/internal/agent/control"
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/jitter"
@@ -19,97 +18,93 @@ import (
 	"github.com/certrotor/certrotor/store"
 )
 
-// Health sums a certificate up.
-type Health string
-
-// Attention is a valid certificate that is overdue, is being replaced, or has a fault beside it.
-const (
-	Valid     Health = "valid"
-	Attention Health = "attention"
-	Invalid   Health = "invalid"
-)
-
-// A Finding is all that is known of one certificate.
-type Finding struct {
-	Name   string `json:"name"`
-	File   string `json:"file"`
-	Health Health `json:"health"`
-	// Problems say why Health is not Valid.
-	Problems    []string     `json:"problems,omitempty"`
-	Certificate *Certificate `json:"certificate,omitempty"`
-	Pending     *Pending     `json:"pending,omitempty"`
-	Agent       *Agent       `json:"agent,omitempty"`
-	Diagnoses   []Diagnosis  `json:"diagnoses,omitempty"`
-}
-
-// Certificate is the leaf, and when it is to be replaced.
-type Certificate struct {
-	Subject     string    `json:"subject"`
-	Names       []string  `json:"names"`
-	Issuer      string    `json:"issuer"`
-	Key         string    `json:"key"`
-	Serial      string    `json:"serial"`
-	SHA256      string    `json:"sha256"`
-	NotBefore   time.Time `json:"notBefore"`
-	NotAfter    time.Time `json:"notAfter"`
-	WindowStart time.Time `json:"windowStart"`
-	WindowEnd   time.Time `json:"windowEnd"`
-	RotateAt    time.Time `json:"rotateAt"`
-}
-
-// Pending is the request that has given no certificate yet.
-type Pending struct {
-	Request string    `json:"request"`
-	Since   time.Time `json:"since"`
-}
-
-// Agent is the last word of the process that keeps the certificate.
-type Agent struct {
-	Running bool           `json:"running"`
-	State   manager.State  `json:"state"`
-	Reason  manager.Reason `json:"reason,omitempty"`
-	Summary string         `json:"summary"`
-	Updated time.Time      `json:"updated"`
-}
-
-// Store inspects a certificate in an agent's folder. It changes nothing.
+// Store inspects an entry in an agent's folder. It changes nothing.
 func Store(files store.Config, now time.Time) (Finding, error) {
+	f := Finding{Name: files.Prefix, Health: Valid}
+	report := control.ReadReport(files)
+	if report == nil {
+		report = new(control.Report)
+	} else {
+		f.Agent = &Agent{control.Running(files), report.State, report.Reason, report.Summary, report.Updated, report.Forbidden}
+	}
+	switch {
+	case f.agentRuns() && report.Kind == control.Bundle:
+		if !report.Ready {
+			f.Health = Invalid
+		}
+	case f.agentRuns() && report.Kind == control.NotStarted:
+		f.Health = Invalid
+	case f.agentRuns() && report.Secret != nil:
+		f.inspectSecret(report, now)
+	default:
+		if err := f.inspectFiles(files, report, now); err != nil {
+			return Finding{}, err
+		}
+	}
+	if f.Pending != nil {
+		f.flag(Attention, noCertificateYet)
+	}
+	if f.agentRuns() && report.Problem != "" {
+		f.flag(Attention, report.Problem)
+	} else if f.agentRuns() && report.Kind == control.Certificate && report.State != manager.Idle && f.Health == Valid {
+		f.flag(Attention, report.Summary)
+	}
+	return f, nil
+}
+
+const noCertificateYet = "a request has given no certificate yet"
+
+func (f *Finding) inspectFiles(files store.Config, report *control.Report, now time.Time) error {
 	state, err := store.Read(files)
 	if err != nil {
-		return Finding{}, err
+		return err
 	}
-	f := Finding{Name: files.Prefix, File: files.CurrentPath(), Health: Valid}
-	var window jitter.Window
-	report := control.ReadReport(files)
-	if report != nil {
-		window = jitter.Window{Threshold: report.Threshold, Spread: report.Spread}
-		f.Agent = &Agent{control.Running(files), report.State, report.Reason, report.Summary, report.Updated}
-	}
-	if state.Current != nil {
-		f.Certificate = describe(state.Current.Pair.Leaf, window, state.Current.Received)
+	f.File = files.CurrentPath()
+	if current := state.Current; current != nil {
+		f.Certificate = describe(chain.Leaf(current.Pair), report.Window(), current.Received)
+		if current.Received.IsZero() {
+			f.foreignUser = current.Pair.Leaf.Subject.CommonName
+		}
 	}
 	f.judgeDates(now)
+	f.judgeDisk(files.Dir)
 	if state.Damage != nil {
 		f.flag(Attention, "damaged files: "+state.Damage.Error())
+	} else if f.foreignUser != "" && f.agentRuns() && report.Damage != "" {
+		f.flag(Attention, report.Damage)
 	}
 	if state.Pending != nil {
 		f.Pending = &Pending{state.Pending.Name, state.Pending.Since}
-		f.flag(Attention, "a request has given no certificate yet")
 	}
-	if f.Agent != nil && f.Agent.Running {
-		if report.Problem != "" {
-			f.flag(Attention, report.Problem)
-		} else if report.State != manager.Idle && f.Health == Valid {
-			f.flag(Attention, report.Summary)
-		}
+	return nil
+}
+
+func (f *Finding) inspectSecret(report *control.Report, now time.Time) {
+	secret := report.Secret
+	f.Secret = secret.Name
+	if leaf := secret.Certificate(); leaf != nil {
+		f.Certificate = describe(leaf, report.Window(), time.Time{})
+		f.Certificate.RotateAt = secret.RotateAt
 	}
-	return f, nil
+	f.judgeDates(now)
+	if secret.Request != "" {
+		f.Pending = &Pending{secret.Request, secret.Since}
+	}
+}
+
+func (f *Finding) judgeDisk(dir string) {
+	if diskIsFull(dir) {
+		f.flag(Attention, "the disk of "+dir+" is full (no space left on device), so no new certificate can be stored")
+	}
 }
 
 // File inspects the first certificate in any PEM file, or the one that fits a key in it.
 func File(path string, now time.Time) (Finding, error) {
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
-		return Finding{Name: path, File: path, Health: Invalid, Problems: []string{"the folder holds no NAME-current.pem; name an agent's --cert-dir, or a file"}}, nil
+		f := Finding{Name: path, File: path}
+		f.flag(Invalid, "the folder holds no NAME-current.pem; name an agent's --cert-dir, or a file")
+		f.judgeDisk(path)
+		return f, nil
 	}
 	contents, err := pemfile.Load(path)
 	if err != nil {
@@ -122,7 +117,7 @@ func File(path string, now time.Time) (Finding, error) {
 	if pair, err := contents.Pair(); err == nil {
 		leaf = pair.Leaf
 	}
-	f := Finding{Name: path, File: path, Health: Valid, Certificate: describe(leaf, jitter.Window{}, time.Time{})}
+	f := Finding{Name: path, File: path, Health: Valid, Certificate: describe(chain.Effective(leaf, contents.Certificates), jitter.Window{}, time.Time{})}
 	f.judgeDates(now)
 	return f, nil
 }
@@ -141,7 +136,8 @@ func (f *Finding) judgeDates(now time.Time) {
 }
 
 func (f *Finding) flag(health Health, problem string) {
-	if f.Problems = append(f.Problems, problem); f.Health != Invalid {
+	f.Problems = append(f.Problems, problem)
+	if f.Health != Invalid {
 		f.Health = health
 	}
 }
@@ -154,6 +150,9 @@ func describe(leaf *x509.Certificate, window jitter.Window, received time.Time) 
 		Subject: leaf.Subject.String(), Names: append([]string{}, names.Of(leaf).Alternative()...), Issuer: leaf.Issuer.String(),
 		Key: leaf.PublicKeyAlgorithm.String(), Serial: leaf.SerialNumber.Text(16), SHA256: fmt.Sprintf("%x", sha256.Sum256(leaf.Raw)),
 		NotBefore: leaf.NotBefore, NotAfter: leaf.NotAfter, RotateAt: window.Due(leaf, received),
+	}
+	if own, err := x509.ParseCertificate(leaf.Raw); err == nil && own.NotAfter.After(leaf.NotAfter) {
+		c.LeafNotAfter = own.NotAfter
 	}
 	c.WindowStart, c.WindowEnd = window.Bounds(leaf)
 	switch key := leaf.PublicKey.(type) {

@@ -36,7 +36,7 @@ func TestHeavyDependenciesStayInTheirPackages(t *testing.T) {
 		`k8s.io/client-go/util/certificate`:       tests,
 		`k8s.io/client-go/(kubernetes|informers)`: tests + `|\./(compat|examples)`,
 		`\./internal/test|testing`:                tests + `|\./fake`,
-		`github.com/prometheus`:                   programs + `|\./metrics`,
+		`github.com/prometheus`:                   programs + `|\./(metrics|agent)`,
 		`github.com/spf13/cobra`:                  programs,
 		`github.com/google/go-tpm`:                programs + `|\./keys/tpm`,
 		`github.com/pkg/sftp`:                     programs + `|\./(trust|agent|internal/agent)`,

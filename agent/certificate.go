@@ -1,0 +1,111 @@
+package agent
+
+import (
+	"cmp"
+	"crypto/tls"
+	"errors"
+	"fmt"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/jitter"
+	"github.com/certrotor/certrotor/keys"
+	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/store"
+)
+
+// A Certificate is one for any signer, subject and names.
+type Certificate struct {
+	// Name starts the names of its files, and labels its status, logs and metrics.
+	Name     string
+	Spec     csr.Spec
+	Template csr.Template
+	KeyType  csr.KeyType
+	// Keys, if set, makes and holds the keys in place of KeyType.
+	Keys   keys.Provider
+	Window jitter.Window
+
+	// Dir keeps it, with Keep generations. They default to the Agent's Dir, and three.
+	Dir  string
+	Keep int
+	// Secret, if set, keeps it in place of Dir, and lets replicas share it.
+	Secret types.NamespacedName
+
+	Credentials Credentials
+	Output      Output
+}
+
+func (c Certificate) withDefaults(config Config) Certificate {
+	c.Dir, c.Credentials = cmp.Or(c.Dir, config.Dir), cmp.Or(c.Credentials, config.defaultCredentials())
+	return c
+}
+
+func (c Certificate) entryName() string { return c.Name }
+
+func (c Certificate) inSecret() bool { return c.Secret != types.NamespacedName{} }
+
+func (c Certificate) files() store.Config {
+	return store.Config{Dir: c.Dir, Prefix: c.Name, Keep: c.Keep, Keys: c.Keys}
+}
+
+func (c Certificate) validate() error {
+	_, templateErr := c.Template.Normalize()
+	if err := errors.Join(validateName(c.Name), c.Spec.Validate(), templateErr, c.KeyType.Validate(), c.Window.Validate(), c.Output.validate(c.Keys)); err != nil {
+		return err
+	}
+	switch {
+	case c.Dir == "" && !c.inSecret():
+		return errors.New("no folder or Secret for the certificate is named")
+	case c.Keep < 0:
+		return fmt.Errorf("cannot keep %d generations; keep at least 1", c.Keep)
+	}
+	return nil
+}
+
+func (c Certificate) claims() []string {
+	if c.inSecret() {
+		return append(c.Output.claims(), claimName(c.Name), "the Secret "+c.Secret.String())
+	}
+	return append(c.Output.claims(), claimName(c.Name), claimPath(c.files().CurrentPath()))
+}
+
+func (c Certificate) open(a *Agent, p *parts) error {
+	config := manager.Config{
+		Spec: c.Spec, Template: &c.Template, KeyType: c.KeyType, Keys: c.Keys, Window: c.Window, Logger: a.log.With("certificate", c.Name),
+		ClientFor: func(*tls.Certificate) (csr.Client, error) {
+			conn, err := a.connect(c.Credentials)
+			if err != nil {
+				return nil, err
+			}
+			return kube.CSRs().On(conn, "")
+		},
+	}
+	// Credentials that cannot work are refused before they leave a folder behind.
+	if _, err := a.connect(c.Credentials); err != nil {
+		return err
+	}
+	var err error
+	if config.Store, err = c.openStore(a, p); err != nil {
+		return err
+	}
+	m, err := manager.New(config)
+	if err != nil {
+		return err
+	}
+	p.tasks = append(p.tasks, m.Run)
+	p.readiness = append(p.readiness, func() error { _, err := m.GetCertificate(nil); return err })
+	kept := &certificate{name: c.Name, manager: m, files: c.files(), secret: c.Secret, window: c.Window}
+	a.keep(p, kept)
+	return c.Output.open(a, p, kept.source())
+}
+
+func (c Certificate) openStore(a *Agent, p *parts) (manager.Store, error) {
+	files, err := store.Open(c.files())
+	if err != nil {
+		return nil, err
+	}
+	p.closers = append(p.closers, func() { _ = files.Close() })
+	return files, nil
+}

@@ -1,0 +1,71 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/manager"
+)
+
+// Credentials reach a cluster. An entry without any uses the identity and the
+// connection of the Node, or the pod's service account if there is no Node.
+type Credentials interface {
+	// RESTConfig may be called for each try, so that a replaced token works.
+	RESTConfig() (*rest.Config, error)
+}
+
+// defaultCredentials hold the Node, so that an entry changes along with the node whose connection it shares.
+type defaultCredentials struct{ node *Node }
+
+func (c Config) defaultCredentials() Credentials {
+	if c.Node == nil {
+		return defaultCredentials{}
+	}
+	return defaultCredentials{new(*c.Node)}
+}
+
+func (defaultCredentials) RESTConfig() (*rest.Config, error) { return rest.InClusterConfig() }
+
+func (a *Agent) restConfig(credentials Credentials) (*rest.Config, error) {
+	if shared, ok := credentials.(defaultCredentials); !ok || shared.node == nil {
+		return credentials.RESTConfig()
+	}
+	host := a.node.Load()
+	if host == nil {
+		return nil, errors.New("the node is not running")
+	}
+	config := host.RESTConfig()
+	if client := host.Client(); client != nil {
+		config.Wrap(func(next http.RoundTripper) http.RoundTripper { return afterBootstrap{client, next} })
+	}
+	return config, nil
+}
+
+func (a *Agent) connect(credentials Credentials) (*kube.Conn, error) {
+	config, err := a.restConfig(credentials)
+	if err != nil {
+		return nil, err
+	}
+	return kube.Connect(config)
+}
+
+// afterBootstrap holds requests back while the node has no client certificate.
+// They would be refused as anonymous, and each entry would then back off.
+type afterBootstrap struct {
+	client *manager.Manager
+	next   http.RoundTripper
+}
+
+func (t afterBootstrap) RoundTrip(request *http.Request) (*http.Response, error) {
+	if _, err := t.client.Wait(request.Context()); err != nil {
+		if request.Body != nil {
+			_ = request.Body.Close()
+		}
+		return nil, fmt.Errorf("the node has no client certificate: %w", err)
+	}
+	return t.next.RoundTrip(request)
+}

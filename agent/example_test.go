@@ -1,0 +1,41 @@
+package agent_test
+
+import (
+	"context"
+	"log"
+	"os"
+	"os/signal"
+
+	certv1 "k8s.io/api/certificates/v1"
+
+	"github.com/certrotor/certrotor/agent"
+	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/node"
+	"github.com/certrotor/certrotor/trust"
+)
+
+// A host joins its cluster, and with that identity keeps a certificate and a CA bundle for its database.
+func Example() {
+	host, err := agent.New(agent.Config{
+		Dir:  "/var/lib/my-agent",
+		Node: &agent.Node{Config: node.Config{BootstrapKubeconfig: "/etc/my-agent/bootstrap.kubeconfig"}},
+		Certificates: []agent.Certificate{{
+			Name:     "db",
+			Spec:     csr.Spec{SignerName: "example.com/internal", Usages: []certv1.KeyUsage{certv1.UsageServerAuth}},
+			Template: csr.Template{DNSNames: []string{"db.example.com"}},
+			Output:   agent.Output{Dir: "/etc/db/tls", Commands: []string{"systemctl reload db"}},
+		}},
+		Trust: []agent.Trust{{Config: trust.Config{
+			Sources: []trust.Source{"configmap:kube-system/our-ca/ca.crt"},
+			Targets: []trust.Target{"file:/etc/db/tls-ca.crt"},
+		}}},
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	defer stop()
+	if err := host.Run(ctx); err != nil {
+		log.Print(err)
+	}
+}

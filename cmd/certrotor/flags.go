@@ -1,0 +1,100 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+)
+
+// flagsFromEnvironment fills the flags that the command line left alone.
+func flagsFromEnvironment(flags *pflag.FlagSet) error {
+	var problems []error
+	flags.VisitAll(func(flag *pflag.Flag) {
+		variable := "CERTROTOR_" + strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
+		if flag.Changed || flag.Name == "help" || flag.Name == "version" {
+			return
+		}
+		values := []string{os.Getenv(variable)}
+		if isRepeatable(flag) {
+			values = strings.FieldsFunc(values[0], func(r rune) bool { return r == '\n' || r == '\r' })
+		}
+		for _, value := range values {
+			value = strings.TrimSpace(value)
+			if value == "" {
+				continue
+			}
+			if err := flags.Set(flag.Name, value); err != nil {
+				problems = append(problems, fmt.Errorf("%s in the environment: %w", variable, err))
+			}
+		}
+	})
+	return errors.Join(problems...)
+}
+
+func isRepeatable(flag *pflag.Flag) bool {
+	_, repeatable := flag.Value.(pflag.SliceValue)
+	return repeatable
+}
+
+// trimLists lets a list have spaces around its commas.
+func trimLists(flags *pflag.FlagSet) {
+	flags.Visit(func(flag *pflag.Flag) {
+		if list, ok := flag.Value.(pflag.SliceValue); ok && flag.Value.Type() == "stringSlice" {
+			items := list.GetSlice()
+			for i := range items {
+				items[i] = strings.TrimSpace(items[i])
+			}
+			_ = list.Replace(items)
+		}
+	})
+}
+
+// A singleValue notices when a flag that takes one value is given several.
+type singleValue struct {
+	pflag.Value
+	given []string
+}
+
+func (v *singleValue) Set(text string) error {
+	if !slices.Contains(v.given, text) {
+		v.given = append(v.given, text)
+	}
+	return v.Value.Set(text)
+}
+
+// noticeRepeats prepares the flags of cmd and its subcommands for checkRepeats.
+func noticeRepeats(cmd *cobra.Command) {
+	wrap := func(flag *pflag.Flag) {
+		_, wrapped := flag.Value.(*singleValue)
+		if !wrapped && !isRepeatable(flag) && flag.NoOptDefVal == "" && flag.DefValue != "0s" {
+			flag.Value = &singleValue{Value: flag.Value}
+		}
+	}
+	cmd.Flags().VisitAll(wrap)
+	cmd.PersistentFlags().VisitAll(wrap)
+	for _, sub := range cmd.Commands() {
+		noticeRepeats(sub)
+	}
+}
+
+// checkRepeats refuses a second output, which can only mean that both are wanted.
+// A second value of another flag may be meant to override a script's.
+func checkRepeats(flags *pflag.FlagSet, log *slog.Logger) (err error) {
+	flags.Visit(func(flag *pflag.Flag) {
+		value, ok := flag.Value.(*singleValue)
+		switch {
+		case !ok || len(value.given) < 2:
+		case flag.Name == "out-dir" || flag.Name == "pid-file" || flag.Name == "secret":
+			err = fmt.Errorf("--%s is given more than once, but takes one value; serve the other with --exec, or with another entry in agent --config", flag.Name)
+		default:
+			log.Warn("a flag is given more than once, and the last value counts", "flag", "--"+flag.Name)
+		}
+	})
+	return err
+}

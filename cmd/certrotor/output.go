@@ -1,0 +1,69 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/certrotor/certrotor/agent"
+	"github.com/certrotor/certrotor/internal/agent/deliver"
+)
+
+// outputFlags hand the certificate to another program.
+type outputFlags struct {
+	serve, clientCA string
+	outDir          string
+	mode, group     string
+	commands        []string
+	pidFile, signal string
+	hookTimeout     time.Duration
+	retries         int
+}
+
+func (f *outputFlags) register(flags *pflag.FlagSet) {
+	flags.StringVar(&f.serve, "serve", "", "answer /healthz over HTTPS with the certificate on this `host:port`")
+	flags.StringVar(&f.clientCA, "client-ca-file", "", "make --serve require a client certificate from a CA in this `file`")
+	flags.StringVar(&f.outDir, "out-dir", "", "also write tls.crt and tls.key, which switch together, in this `folder`")
+	flags.StringVar(&f.mode, "out-mode", "0600", "octal `mode` of those two files")
+	flags.StringVar(&f.group, "out-group", "", "`group` of those two files, by name or number")
+	flags.StringArrayVar(&f.commands, "exec", nil, "run this shell `command` after each change, with the facts in CERT_ variables; repeatable")
+	flags.StringVar(&f.pidFile, "pid-file", "", "signal the process in this `file` after each change")
+	flags.StringVar(&f.signal, "signal", "HUP", "`name` of the signal for --pid-file")
+	flags.DurationVar(&f.hookTimeout, "hook-timeout", 30*time.Second, "time limit for each try of --exec")
+	flags.IntVar(&f.retries, "hook-retries", 5, "`number` of retries for --exec and --pid-file")
+}
+
+func (f *outputFlags) hasOutput() bool {
+	return f.serve != "" || f.outDir != "" || len(f.commands) > 0 || f.pidFile != ""
+}
+
+// output words each mistake in terms of the flags.
+func (f *outputFlags) output() (agent.Output, error) {
+	mode, err := strconv.ParseUint(strings.TrimPrefix(f.mode, "0o"), 8, 9)
+	output := agent.Output{
+		Dir: f.outDir, Mode: fs.FileMode(mode), Group: f.group, Commands: f.commands, PIDFile: f.pidFile, Signal: f.signal,
+		HookTimeout: f.hookTimeout, HookRetries: new(f.retries), Serve: f.serve, ClientCAFile: f.clientCA,
+	}
+	switch {
+	case err != nil || mode&0o400 == 0:
+		return output, fmt.Errorf("--out-mode %q is not a mode that the owner can read; write it like 0640", f.mode)
+	case f.outDir == "" && (f.group != "" || mode != 0o600):
+		return output, errors.New("--out-mode and --out-group need --out-dir")
+	case f.hookTimeout <= 0 || f.retries < 0:
+		return output, errors.New("--hook-timeout must be above zero, and --hook-retries at least zero")
+	case f.clientCA != "" && f.serve == "":
+		return output, errors.New("--client-ca-file needs --serve")
+	}
+	if _, err := deliver.GroupID(f.group); err != nil {
+		return output, fmt.Errorf("--out-group: %w", err)
+	}
+	if _, err := deliver.Signal(f.signal, f.pidFile); err != nil && f.pidFile != "" {
+		return output, fmt.Errorf("--pid-file: %w", err)
+	}
+	return output, nil
+}

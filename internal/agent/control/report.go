@@ -1,0 +1,121 @@
+package control
+
+import (
+	"crypto/x509"
+	"encoding/json"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/jitter"
+	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/store"
+)
+
+// A Kind is what a Report is about.
+type Kind string
+
+// The kinds.
+const (
+	Certificate Kind = ""
+	Bundle      Kind = "bundle"
+	// NotStarted is an entry that cannot be opened, for the reason in Problem.
+	NotStarted Kind = "not_started"
+	// Redirect is a certificate whose files and report are in Dir.
+	Redirect Kind = "redirect"
+)
+
+// A Report is what an agent last said about an entry. It stays when the agent stops.
+type Report struct {
+	Kind   Kind           `json:"kind,omitempty"`
+	State  manager.State  `json:"state"`
+	Reason manager.Reason `json:"reason,omitempty"`
+	// Summary is the state in one sentence, and Problem is what else is wrong.
+	Summary string `json:"summary"`
+	Problem string `json:"problem,omitempty"`
+	// Damage is the last that the store had, and may be over.
+	Damage string `json:"damage,omitempty"`
+	// Forbidden means that RBAC refused the agent's latest API request.
+	Forbidden bool `json:"forbidden,omitempty"`
+	// Refusals counts the requests that ended without a usable certificate.
+	Refusals  int       `json:"refusals"`
+	Threshold float64   `json:"threshold"`
+	Spread    float64   `json:"spread"`
+	Updated   time.Time `json:"updated"`
+
+	Secret *Secret `json:"secret,omitempty"`
+	Dir    string  `json:"dir,omitempty"`
+	// Ready means that a Bundle has a valid CA.
+	Ready bool `json:"ready,omitempty"`
+}
+
+// A Secret is the public part of a store that is not on this host.
+type Secret struct {
+	Name string `json:"name"`
+	// Leaf is DER, and the validity is that of its chain.
+	Leaf      []byte    `json:"leaf,omitempty"`
+	NotBefore time.Time `json:"notBefore,omitzero"`
+	NotAfter  time.Time `json:"notAfter,omitzero"`
+	RotateAt  time.Time `json:"rotateAt,omitzero"`
+	Request   string    `json:"request,omitempty"`
+	Since     time.Time `json:"since,omitzero"`
+}
+
+// Describe returns the report on a certificate. The problem is a fault outside its manager, or nil.
+func Describe(s manager.Status, window jitter.Window, problem error) Report {
+	report := Report{
+		State: s.State, Reason: s.Reason, Summary: s.String(), Forbidden: apierrors.IsForbidden(s.Err),
+		Refusals: s.Failures[manager.MissingNames], Threshold: window.Threshold, Spread: window.Spread,
+	}
+	for _, outcome := range []csr.Outcome{csr.Denied, csr.Failed, csr.Foreign, csr.BadAnswer, csr.Renamed} {
+		report.Refusals += s.Failures[manager.Cause(outcome)]
+	}
+	if s.Damage != nil {
+		report.Damage = s.Damage.Error()
+	}
+	if problem != nil {
+		report.Problem = problem.Error()
+	} else if s.StoreErr != nil {
+		report.Problem = "cannot write to the store: " + s.StoreErr.Error()
+	}
+	return report
+}
+
+// Window returns the agent's rotation window.
+func (r *Report) Window() jitter.Window {
+	return jitter.Window{Threshold: r.Threshold, Spread: r.Spread}
+}
+
+// DescribeSecret returns what the manager holds of the named Secret.
+func DescribeSecret(name string, s manager.Status) *Secret {
+	secret := &Secret{Name: name, RotateAt: s.RotateAt, Request: s.Request, Since: s.Since}
+	if c := s.Certificate; c != nil {
+		secret.Leaf, secret.NotBefore, secret.NotAfter = c.Raw, c.NotBefore, c.NotAfter
+	}
+	return secret
+}
+
+// Certificate returns nil if there is none.
+func (s *Secret) Certificate() *x509.Certificate {
+	leaf, err := x509.ParseCertificate(s.Leaf)
+	if err != nil {
+		return nil
+	}
+	leaf.NotBefore, leaf.NotAfter = s.NotBefore, s.NotAfter
+	return leaf
+}
+
+// ReadReport returns nil if there is no report that can be read.
+func ReadReport(files store.Config) *Report {
+	data, err := pemfile.ReadFile(path(files, reportSuffix))
+	if err != nil {
+		return nil
+	}
+	var report Report
+	if err := json.Unmarshal(data, &report); err != nil {
+		return nil
+	}
+	return &report
+}

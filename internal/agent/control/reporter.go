@@ -1,0 +1,72 @@
+package control
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/certrotor/certrotor/internal/disk"
+	"github.com/certrotor/certrotor/store"
+)
+
+// A Reporter keeps one entry's report, and shows that its agent runs. Its
+// failures are silent: they cost a view of the agent, never a certificate.
+type Reporter struct {
+	files   store.Config
+	alive   disk.Lock
+	written []byte
+}
+
+// NewReporter touches nothing until the first Write. Without a Dir it never does.
+func NewReporter(files store.Config) *Reporter {
+	return &Reporter{files: files, alive: disk.NewLock(path(files, aliveSuffix))}
+}
+
+// Write replaces the report, unless it is unchanged or another process keeps the entry.
+func (r *Reporter) Write(report Report) {
+	if r.files.Dir == "" {
+		return
+	}
+	file := path(r.files, reportSuffix)
+	if r.written == nil {
+		_ = disk.MkdirAll(r.files.Dir)
+	}
+	if err := r.hold(); err != nil {
+		return
+	}
+	if r.written == nil {
+		disk.RemoveLeftovers(file)
+		disk.RemoveLeftovers(DeliveredPath(r.files))
+		disk.RemoveLeftovers(OrderPath(r.files))
+	}
+	undated, _ := json.Marshal(report)
+	if _, err := os.Stat(file); err == nil && bytes.Equal(undated, r.written) {
+		return
+	}
+	report.Updated = time.Now().UTC().Truncate(time.Second)
+	dated, _ := json.Marshal(report)
+	err := disk.Writer{Volatile: true}.WriteFile(file, dated, 0o600)
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+		// A full disk still has room in the old report's own block.
+		err = os.WriteFile(file, dated, 0o600)
+	}
+	if err == nil {
+		r.written = undated
+	}
+}
+
+// hold waits out a reader, which has the lock for a moment only.
+func (r *Reporter) hold() error {
+	err := r.alive.Hold()
+	for try := 0; try < 10 && errors.Is(err, disk.ErrLocked); try++ {
+		time.Sleep(10 * time.Millisecond)
+		err = r.alive.Hold()
+	}
+	return err
+}
+
+// Close leaves the last report in place.
+func (r *Reporter) Close() { _ = r.alive.Release() }

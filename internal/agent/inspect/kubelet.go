@@ -1,0 +1,63 @@
+package inspect
+
+import (
+	"context"
+	"slices"
+
+	certv1 "k8s.io/api/certificates/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/agent/kubelet"
+	"github.com/certrotor/certrotor/node"
+	"github.com/certrotor/certrotor/store"
+)
+
+// WithKubelet completes the findings of a folder that a kubelet keeps. A kubelet
+// stores no pending request, so the serving certificate's Diagnose searches for one.
+// If that certificate is missing, it gets a finding, which may stay [Finding.Unconfirmed].
+func WithKubelet(dir string, findings []Finding) []Finding {
+	named := func(prefix string) int {
+		return slices.IndexFunc(findings, func(f Finding) bool { return f.Name == prefix })
+	}
+	client, serving := named(node.ClientPrefix), named(node.ServingPrefix)
+	if client < 0 || findings[client].foreignUser == "" || findings[client].agentRuns() {
+		return findings
+	}
+	if serving < 0 {
+		files := store.Config{Dir: dir, Prefix: node.ServingPrefix}
+		missing := Finding{Name: files.Prefix, File: files.CurrentPath(), unconfirmed: !kubelet.Using(dir).RotatesServing}
+		missing.flag(Invalid, "there is no certificate, so kubectl logs and kubectl exec fail on this node")
+		serving, findings = len(findings), append(findings, missing)
+	}
+	if !findings[serving].agentRuns() {
+		findings[serving].kubeletUser = findings[client].foreignUser
+	}
+	return findings
+}
+
+// Unconfirmed is true for a missing serving certificate that the kubelet may not
+// want: neither its settings nor a request of its say so.
+func (f Finding) Unconfirmed() bool { return f.unconfirmed && f.Pending == nil }
+
+// findKubeletRequest returns the kubelet's newest serving request, or nil if that has been answered.
+func (f *Finding) findKubeletRequest(ctx context.Context, requests csr.Client) (*certv1.CertificateSigningRequest, error) {
+	var newest *certv1.CertificateSigningRequest
+	options := metav1.ListOptions{FieldSelector: "spec.signerName=" + certv1.KubeletServingSignerName, Limit: 500}
+	for more := true; more; more = options.Continue != "" {
+		page, err := requests.List(ctx, options)
+		if err != nil {
+			return nil, err
+		}
+		for _, request := range page.Items {
+			if request.Spec.Username == f.kubeletUser && (newest == nil || newest.CreationTimestamp.Before(&request.CreationTimestamp)) {
+				newest = &request
+			}
+		}
+		options.Continue = page.Continue
+	}
+	if newest == nil || len(newest.Status.Certificate) > 0 {
+		return nil, nil
+	}
+	return newest, nil
+}

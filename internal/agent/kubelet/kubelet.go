@@ -1,0 +1,113 @@
+// Package kubelet finds out whether a kubelet on this host rotates the
+// certificates in a folder. A kubelet takes no lock, so only its settings tell.
+package kubelet
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/pflag"
+	"go.yaml.in/yaml/v3"
+
+	"github.com/certrotor/certrotor/internal/pemfile"
+)
+
+// A Kubelet is the settings of one that uses the folder.
+type Kubelet struct {
+	// PID is zero if the process cannot be seen, and the settings come from the file alone.
+	PID        int    `yaml:"-"`
+	ConfigFile string `yaml:"-"`
+	Kubeconfig string `yaml:"-"`
+
+	RotatesClient  bool `yaml:"rotateCertificates"`
+	RotatesServing bool `yaml:"serverTLSBootstrap"`
+}
+
+func (k Kubelet) String() string {
+	if k.PID == 0 {
+		return "a kubelet with the settings in " + k.ConfigFile
+	}
+	return fmt.Sprintf("the kubelet (process %d)", k.PID)
+}
+
+// Using returns the kubelet whose --cert-dir is dir. Where no such process can be seen, it
+// goes by the config.yaml that kubeadm puts beside the folder. The zero Kubelet means none.
+func Using(dir string) Kubelet {
+	processes, _ := os.ReadDir("/proc")
+	for _, process := range processes {
+		if pid, err := strconv.Atoi(process.Name()); err == nil {
+			if k, found := inProcess(pid, dir); found {
+				return k
+			}
+		}
+	}
+	dir, _ = filepath.Abs(dir)
+	k := Kubelet{ConfigFile: filepath.Join(filepath.Dir(dir), "config.yaml"), Kubeconfig: "/etc/kubernetes/kubelet.conf"}
+	k.read(k.ConfigFile)
+	if filepath.Base(dir) != "pki" || !k.RotatesClient && !k.RotatesServing {
+		return Kubelet{}
+	}
+	return k
+}
+
+func inProcess(pid int, dir string) (k Kubelet, found bool) {
+	proc := fmt.Sprint("/proc/", pid)
+	// The name comes first: reading a command line can block on the process's memory.
+	if name, _ := os.ReadFile(proc + "/comm"); string(name) != "kubelet\n" {
+		return k, false
+	}
+	line, _ := os.ReadFile(proc + "/cmdline")
+	args := strings.Split(string(bytes.TrimSuffix(line, []byte{0})), "\x00")[1:]
+
+	flags := pflag.NewFlagSet("kubelet", pflag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	flags.ParseErrorsAllowlist.UnknownFlags = true
+	certDir, dropIns := flags.String("cert-dir", "/var/lib/kubelet/pki", ""), flags.String("config-dir", "", "")
+	flags.StringVar(&k.ConfigFile, "config", "", "")
+	flags.StringVar(&k.Kubeconfig, "kubeconfig", "", "")
+	flags.BoolVar(&k.RotatesClient, "rotate-certificates", false, "")
+	flags.BoolVar(&k.RotatesServing, "rotate-server-certificates", false, "")
+	if err := flags.Parse(args); err != nil || !sameFolder(seenBy(proc, *certDir), dir) {
+		return Kubelet{}, false
+	}
+	k.read(seenBy(proc, k.ConfigFile))
+	if *dropIns != "" {
+		files, _ := filepath.Glob(filepath.Join(seenBy(proc, *dropIns), "*.conf"))
+		for _, file := range files {
+			k.read(file)
+		}
+	}
+	_ = flags.Parse(args) // Flags beat the files.
+	k.PID, k.Kubeconfig = pid, seenBy(proc, k.Kubeconfig)
+	return k, true
+}
+
+// seenBy returns path as the process sees it, if this user may look there.
+func seenBy(proc, path string) string {
+	base := proc + "/cwd/"
+	if filepath.IsAbs(path) {
+		base = proc + "/root"
+	}
+	if _, err := os.Stat(base + path); err != nil || path == "" {
+		return path
+	}
+	return base + path
+}
+
+// read keeps the settings that the file does not have.
+func (k *Kubelet) read(path string) {
+	if data, err := pemfile.ReadFile(path); err == nil {
+		_ = yaml.Unmarshal(data, k)
+	}
+}
+
+func sameFolder(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
+}
