@@ -1,0 +1,68 @@
+// Package tpm keeps keys in a TPM 2.0, from which they cannot be copied.
+//
+// A [Device] is a [keys.Provider] for the keys of certificates, and also has a
+// host key. All keys are ECDSA P-256, and all are a [keys.Checker]. The TPM is
+// open only during an operation, and keeps no object of ours between two.
+package tpm
+
+import (
+	"crypto"
+	"errors"
+	"fmt"
+
+	"github.com/google/go-tpm/tpm2"
+
+	"github.com/certrotor/certrotor/keys"
+)
+
+// DefaultPath is the kernel's resource manager on Linux, which any number of programs can share.
+const DefaultPath = "/dev/tpmrm0"
+
+// A Device is a TPM. The zero Device is the one at [DefaultPath]. It is safe for concurrent use.
+type Device struct {
+	// Path is a character device, or the Unix socket of swtpm.
+	Path string
+}
+
+var _ keys.Provider = Device{}
+
+// persistentParent is where the TCG's provisioning guidance puts a storage key for everyone's use.
+const persistentParent tpm2.TPMHandle = 0x81000001
+
+// Generate makes a key under the owner hierarchy's storage key. If that hierarchy
+// has a password, it uses the persistent storage key 0x81000001.
+func (d Device) Generate() (crypto.Signer, error) {
+	var file keyFile
+	err := d.use(func(s *session) error {
+		parentHandle := tpm2.TPMRHOwner
+		parent, err := s.parent(parentHandle)
+		if errors.Is(err, errPassword) {
+			if persistent, persistentErr := s.parent(persistentParent); persistentErr == nil {
+				parentHandle, parent, err = persistentParent, persistent, nil
+			}
+		}
+		if err != nil {
+			return err
+		}
+		created, err := tpm2.Create{ParentHandle: parent, InPublic: tpm2.New2B(signingTemplate(""))}.Execute(s.tpm)
+		if err != nil {
+			return fmt.Errorf("make a key: %w", err)
+		}
+		file = newKeyFile(parentHandle, created.OutPublic, created.OutPrivate)
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return d.storedKey(file)
+}
+
+// HostKey returns the key that identifies this TPM to certrotor. It is derived
+// from the endorsement seed at each use, so it needs no file and outlasts a clear.
+// The TPM is not touched until the key is used: call Check to learn whether it works.
+func (d Device) HostKey() interface {
+	crypto.Signer
+	keys.Checker
+} {
+	return &hostKey{device: d}
+}

@@ -1,0 +1,269 @@
+//go:build linux
+
+package tpm_test
+
+import (
+	"crypto"
+	"crypto/ecdsa"
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	certv1 "k8s.io/api/certificates/v1"
+
+	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/internal/test/swtpm"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
+	"github.com/certrotor/certrotor/internal/test/testrun"
+	"github.com/certrotor/certrotor/keys"
+	"github.com/certrotor/certrotor/keys/tpm"
+	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/store"
+)
+
+func start(t testing.TB) (*swtpm.TPM, tpm.Device, crypto.Signer) {
+	chip := swtpm.Start(t)
+	device := tpm.Device{Path: chip.Socket}
+	return chip, device, testpki.Must(device.Generate())
+}
+
+// signs returns nil if key makes a signature that verifies.
+func signs(key crypto.Signer, hash crypto.Hash) error {
+	digest := make([]byte, hash.Size())
+	_, _ = rand.Read(digest)
+	signature, err := key.Sign(rand.Reader, digest, hash)
+	if err == nil && !ecdsa.VerifyASN1(key.Public().(*ecdsa.PublicKey), digest, signature) {
+		return errors.New("the signature does not verify")
+	}
+	return err
+}
+
+func wantSigns(t *testing.T, all ...crypto.Signer) {
+	t.Helper()
+	for _, key := range all {
+		if err := signs(key, crypto.SHA256); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+func wantError(t *testing.T, err error, text string, lost bool) {
+	t.Helper()
+	if !strings.Contains(fmt.Sprint(err), text) || errors.Is(err, keys.ErrLost) != lost {
+		t.Errorf("got %v, want %q with lost = %v", err, text, lost)
+	}
+}
+
+// reread returns the key as a new process has it.
+func reread(device tpm.Device, key crypto.Signer) crypto.Signer {
+	return testpki.Must(device.Decode(testpki.Must(device.Encode(key))))
+}
+
+func TestKeysSignEveryHashSideBySide(t *testing.T) {
+	chip, device, key := start(t)
+	var signing sync.WaitGroup
+	for _, signer := range []crypto.Signer{key, reread(device, key), device.HostKey()} {
+		for _, hash := range []crypto.Hash{crypto.SHA1, crypto.SHA256, crypto.SHA384, crypto.SHA512} {
+			signing.Go(func() {
+				if err := signs(signer, hash); err != nil {
+					t.Errorf("%v: %v", hash, err)
+				}
+			})
+		}
+	}
+	signing.Wait()
+	chip.WantNoHandles()
+}
+
+func TestOpenSSLSignsWithAStoredKey(t *testing.T) {
+	chip, device, key := start(t)
+	t.Chdir(t.TempDir())
+	digest := sha256.Sum256([]byte("text"))
+	testfiles.Write("key.pem", pem.EncodeToMemory(testpki.Must(device.Encode(key))))
+	testfiles.Write("digest", digest[:])
+	chip.Run("openssl", "pkeyutl", "-provider", "tpm2", "-provider", "base", "-sign", "-inkey", "key.pem", "-pkeyopt", "digest:sha256", "-in", "digest", "-out", "signature")
+	if !ecdsa.VerifyASN1(key.Public().(*ecdsa.PublicKey), digest[:], testfiles.Read("signature")) {
+		t.Error("the signature does not verify")
+	}
+}
+
+// The host key of every pinned host depends on this recipe, which docs/tpm.md gives.
+func TestTheHostKeyIsTheDocumentedPrimaryKey(t *testing.T) {
+	chip, device, _ := start(t)
+	t.Chdir(t.TempDir())
+	const label = "certrotor host key 1"
+	testfiles.Write("unique", append([]byte{byte(len(label)), 0}, label...))
+	chip.Run("tpm2_createprimary", "-C", "e", "-G", "ecc256:null:null", "-a", "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|noda|sign",
+		"-u", "unique", "-f", "der", "-o", "public")
+	if want := testpki.Must(x509.ParsePKIXPublicKey(testfiles.Read("public"))); !want.(*ecdsa.PublicKey).Equal(device.HostKey().Public()) {
+		t.Error("the host key is another one")
+	}
+}
+
+func TestDecodeNeedsNoDeviceAndRefusesDamage(t *testing.T) {
+	_, device, key := start(t)
+	absent := tpm.Device{Path: filepath.Join(t.TempDir(), "absent")}
+	if !key.Public().(*ecdsa.PublicKey).Equal(reread(absent, key).Public()) {
+		t.Error("the public half has changed")
+	}
+	block := testpki.Must(device.Encode(key))
+	for i := range block.Bytes {
+		if _, err := absent.Decode(&pem.Block{Type: block.Type, Bytes: block.Bytes[:i]}); err == nil || errors.Is(err, errors.ErrUnsupported) {
+			t.Fatalf("%d bytes gave %v", i, err)
+		}
+		flipped := slices.Clone(block.Bytes)
+		flipped[i] ^= 0xff
+		if decoded, err := absent.Decode(&pem.Block{Type: block.Type, Bytes: flipped}); err == nil && !key.Public().(*ecdsa.PublicKey).Equal(decoded.Public()) {
+			t.Fatalf("byte %d gave another key", i)
+		}
+	}
+	_, decodeErr := device.Decode(&pem.Block{Type: "PRIVATE KEY"})
+	if _, err := device.Encode(testpki.NewKey()); !errors.Is(err, errors.ErrUnsupported) || !errors.Is(decodeErr, errors.ErrUnsupported) {
+		t.Errorf("an ordinary key gave %v and %v", err, decodeErr)
+	}
+}
+
+func TestAMissingTPMLosesNothing(t *testing.T) {
+	chip, device, key := start(t)
+	wantSigns(t, key)
+	chip.Stop()
+	host := device.HostKey()
+	wantError(t, signs(key, crypto.SHA256), "is missing", false)
+	wantError(t, host.Check(), "is missing", false)
+	if host.Public() != nil {
+		t.Error("there is a public half")
+	}
+	chip.Resume()
+	wantSigns(t, key, host)
+
+	file := filepath.Join(t.TempDir(), "file")
+	testfiles.Write(file, []byte("kept"))
+	wantError(t, tpm.Device{Path: file}.HostKey().Check(), "neither a device nor a socket", false)
+	if string(testfiles.Read(file)) != "kept" {
+		t.Error("the file was written to")
+	}
+}
+
+func TestABusyTPMLosesNothing(t *testing.T) {
+	t.Parallel()
+	chip, _, key := start(t)
+	other := testpki.Must(net.Dial("unix", chip.Socket))
+	wantError(t, signs(key, crypto.SHA256), "is busy", false)
+	_ = other.Close()
+	wantSigns(t, key)
+	chip.WantNoHandles()
+}
+
+func TestFullSlotsAreFreedOnlyOfOurOwnLeftovers(t *testing.T) {
+	chip, _, key := start(t)
+	fill := func(args ...string) {
+		for range 3 {
+			chip.Run("tpm2_createprimary", args...)
+		}
+	}
+	fill("-G", "ecc384")
+	wantError(t, signs(key, crypto.SHA256), "is busy", false)
+	if handles := chip.Run("tpm2_getcap", "handles-transient"); strings.Count(handles, "0x") != 3 {
+		t.Errorf("another program is left with %s", handles)
+	}
+	chip.Run("tpm2_flushcontext", "--transient-object")
+	fill("-G", "ecc256:null:aes128cfb", "-a", "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|noda|restricted|decrypt")
+	wantSigns(t, key)
+	chip.WantNoHandles()
+}
+
+func TestALockedTPMLosesNothing(t *testing.T) {
+	chip, device, key := start(t)
+	chip.Run("tpm2_changeauth", "-c", "owner", "secret")
+	chip.Run("tpm2_changeauth", "-c", "endorsement", "secret")
+	_, err := device.Generate()
+	wantError(t, err, "the owner hierarchy: it is locked with a password", false)
+	wantError(t, signs(key, crypto.SHA256), "locked with a password", false)
+	wantError(t, device.HostKey().Check(), "the endorsement hierarchy: it is locked", false)
+
+	parent := filepath.Join(t.TempDir(), "parent")
+	chip.Run("tpm2_createprimary", "-P", "secret", "-G", "ecc256", "-c", parent)
+	chip.Run("tpm2_evictcontrol", "-P", "secret", "-c", parent, "0x81000001")
+	chip.Run("tpm2_flushcontext", "--transient-object")
+	underPersistent := testpki.Must(device.Generate())
+	wantSigns(t, reread(device, underPersistent))
+
+	chip.Run("tpm2_changeauth", "-c", "owner", "-p", "secret")
+	wantSigns(t, key)
+	chip.Run("tpm2_clear")
+	wantError(t, signs(underPersistent, crypto.SHA256), "was cleared", true)
+}
+
+func TestKeysSignDuringALockout(t *testing.T) {
+	chip, device, key := start(t)
+	// With no tries allowed, the TPM is in lockout at once.
+	chip.Run("tpm2_dictionarylockout", "--setup-parameters", "--max-tries", "0", "--recovery-time", "1000", "--lockout-recovery-time", "1000")
+	if state := chip.Run("tpm2_getcap", "properties-variable"); !regexp.MustCompile(`inLockout: +1`).MatchString(state) {
+		t.Fatalf("no lockout:\n%s", state)
+	}
+	wantSigns(t, key, device.HostKey(), testpki.Must(device.Generate()))
+}
+
+func TestAClearLosesStoredKeysButNotTheHostKey(t *testing.T) {
+	chip, device, key := start(t)
+	wantSigns(t, key)
+	before := device.HostKey().Public().(*ecdsa.PublicKey)
+	chip.Run("tpm2_clear")
+	wantError(t, key.(keys.Checker).Check(), "was cleared", true)
+	if !before.Equal(device.HostKey().Public()) {
+		t.Error("the host key has changed")
+	}
+	wantSigns(t, testpki.Must(device.Generate()))
+	chip.WantNoHandles()
+
+	_, other, _ := start(t)
+	wantError(t, signs(reread(other, key), crypto.SHA256), "from another one", true)
+	if before.Equal(other.HostKey().Public()) {
+		t.Error("two TPMs have one host key")
+	}
+}
+
+func TestAThousandRotationsLeakNothing(t *testing.T) {
+	chip, device, _ := start(t)
+	m := testpki.Must(manager.New(manager.Config{
+		Spec: csr.Spec{SignerName: certv1.KubeAPIServerClientSignerName}, Template: &csr.Template{Subject: pkix.Name{CommonName: "host"}},
+		Client: fake.New(fake.Config{Decide: fake.ApproveAll}).CSRs(), Keys: device, Store: new(store.Memory), Logger: slog.New(slog.DiscardHandler),
+	}))
+	testrun.Start(t, m.Run)
+	testpki.Must(m.Wait(t.Context()))
+	openFiles := func() int { return len(testpki.Must(os.ReadDir("/proc/self/fd"))) }
+	before := openFiles()
+	for i := range 1000 {
+		changed := m.Changed()
+		m.Renew()
+		select {
+		case <-changed:
+		case <-time.After(time.Minute):
+			t.Fatalf("rotation %d: %s", i, m.Status())
+		}
+		wantSigns(t, m.Current().PrivateKey.(crypto.Signer))
+		// A leak must show before the slots are full, and leftovers are freed.
+		if i < 3 || i == 999 {
+			chip.WantNoHandles()
+		}
+	}
+	if after := openFiles(); after > before+5 || len(m.Status().Failures) > 0 {
+		t.Errorf("%d open files became %d, with the failures %v", before, after, m.Status().Failures)
+	}
+}
