@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"path/filepath"
 	"time"
 
@@ -36,12 +37,20 @@ type certificate struct {
 // keep adds a certificate whose manager one of p's tasks runs.
 func (a *Agent) keep(p *parts, c *certificate) {
 	p.certificates = append(p.certificates, c)
+	p.readiness, c.problems = append(p.readiness, c.keyErr), append(c.problems, c.keyErr)
 	p.metrics = append(p.metrics, func(string) prometheus.Collector { return metrics.Certificate(c.name, c.manager.Status) })
 	p.tasks = append(p.tasks, func(ctx context.Context) error { a.keepReport(ctx, c); return nil })
 }
 
+func (c *certificate) keyErr() error {
+	if err := c.manager.Status().KeyErr; err != nil {
+		return fmt.Errorf("the key cannot sign: %w", err)
+	}
+	return nil
+}
+
 func (c *certificate) source() source {
-	from := source{name: c.name, pair: c.manager}
+	from := source{name: c.name, pair: c.manager, keys: c.files.Keys}
 	if c.files.Dir != "" {
 		from.marker = control.DeliveredPath(c.files)
 	}

@@ -36,13 +36,15 @@ func (n Node) withDefaults(c Config) Node {
 
 func (n Node) entryName() string { return "node" }
 
-func (n Node) files(prefix string) store.Config { return store.Config{Dir: n.Dir, Prefix: prefix} }
+func (n Node) files(prefix string) store.Config {
+	return store.Config{Dir: n.Dir, Prefix: prefix, Keys: n.Keys}
+}
 
 func (n Node) validate() error {
 	if n.NoServing && n.Output.Serve != "" {
 		return errors.New("there is no serving certificate to serve")
 	}
-	return cmp.Or(n.Output.validate(nil), n.validateFleet())
+	return cmp.Or(n.Output.validate(n.Keys), n.validateFleet(), n.Validate())
 }
 
 func (n Node) claims() []string {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/certrotor/certrotor/internal/wallclock"
+	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/manager"
 )
 
@@ -76,6 +77,10 @@ func (e *entry) progress() progress {
 			state.required = cmp.Or(state.required, fmt.Errorf("%s: %s", c.files.Prefix, s))
 		case s.State != manager.Idle:
 			state.preferred = cmp.Or(state.preferred, fmt.Errorf("%s: %s", c.files.Prefix, s))
+		}
+		// The manager's own check of a stored key may not have ended yet.
+		if pair := c.manager.Current(); pair != nil && state.required == nil {
+			state.required = keys.Check(pair.PrivateKey)
 		}
 		state.awaitsAnswer = state.awaitsAnswer || s.State == manager.Requesting && s.Stage != ""
 	}

@@ -47,6 +47,7 @@ type source struct {
 		deliver.Source
 		reload.ServerSource
 	}
+	keys keys.Provider
 	// certFile and keyFile are empty if the pair is in no file.
 	certFile, keyFile string
 	// marker, if set, records that the hooks have run.
@@ -111,7 +112,7 @@ func (o Output) openDelivery(a *Agent, p *parts, from source) error {
 		return err
 	}
 	config.Source, config.Name, config.Logger = from.pair, from.name, a.log.With("certificate", from.name)
-	config.CertFile, config.KeyFile, config.Marker = from.certFile, from.keyFile, from.marker
+	config.CertFile, config.KeyFile, config.Keys, config.Marker = from.certFile, from.keyFile, from.keys, from.marker
 	if p.delivery, err = deliver.New(config); err != nil {
 		return fmt.Errorf("the output folder: %w", err)
 	}

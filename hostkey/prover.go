@@ -18,6 +18,7 @@ import (
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/keys"
 )
 
 // The reasons for a denial that a host can correct in its next request.
@@ -56,6 +57,9 @@ type provingClient struct {
 func (c provingClient) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions) (*certv1.CertificateSigningRequest, error) {
 	if c.prover.Key == nil || c.prover.Cluster == nil {
 		return nil, errors.New("a Prover needs a Key and a Cluster")
+	}
+	if err := keys.Check(c.prover.Key); err != nil {
+		return nil, fmt.Errorf("the host key: %w", err)
 	}
 	cluster, err := c.prover.Cluster(ctx)
 	if err != nil {

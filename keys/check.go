@@ -1,13 +1,23 @@
 package keys
 
-import "errors"
+import (
+	"crypto"
+	"errors"
+)
 
-// A Checker is a key whose device can be away, busy or reset. A [crypto.Signer] may also be one.
+// A Checker is a key whose device can be away, busy or reset. Any [crypto.Signer] may also be one.
 type Checker interface {
-	// Check returns nil if the key can sign now. A key that is derived in the
-	// device, and not stored, has a nil public half until a Check has succeeded.
+	// Check returns nil if the key can sign now. While it cannot, its Public method may return nil.
 	Check() error
 }
 
-// ErrLost is what Check and Sign wrap when the key will never sign again, so that its certificate must be replaced.
+// ErrLost is what Check wraps when the key will never sign again. A manager then replaces its certificate.
 var ErrLost = errors.New("the key is lost")
+
+// Check returns nil for a key that is no [Checker].
+func Check(key crypto.PrivateKey) error {
+	if checker, ok := key.(Checker); ok {
+		return checker.Check()
+	}
+	return nil
+}

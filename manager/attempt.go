@@ -1,6 +1,7 @@
 package manager
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"fmt"
@@ -139,5 +140,5 @@ func (l *loop) rejection() error {
 	if !l.rejected {
 		return nil
 	}
-	return l.inputs.rejection
+	return cmp.Or(l.keyErr(), l.inputs.rejection)
 }

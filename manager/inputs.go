@@ -22,6 +22,7 @@ type inputs struct {
 
 	rejected  *tls.Certificate
 	rejection error
+	keyCheck  keyCheck
 }
 
 func (m *Manager) setInputs(change func(*inputs)) {

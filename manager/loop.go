@@ -139,7 +139,7 @@ func (l *loop) evaluate() {
 		l.current = l.bootstrap
 	}
 	l.wanted, l.hasClient = l.inputs.wanted, l.inputs.clientFor != nil
-	l.rejected = l.current != nil && l.current.Pair == l.inputs.rejected
+	l.rejected = l.current != nil && l.current.Pair == l.inputs.rejected || l.keyIsLost()
 	l.recognize(l.pending)
 	l.resumable = l.pending.fits(l.wanted) && l.pending.filed && !l.pending.superseded
 	l.decision = decide(l.facts, l.now)

@@ -71,7 +71,12 @@ func (m *Manager) Run(ctx context.Context) error {
 	if again {
 		return errors.New("the manager has already been run")
 	}
+	var checking sync.WaitGroup
+	if m.loop.config.Keys != nil {
+		checking.Go(func() { m.checkKeys(ctx) })
+	}
 	m.loop.run(ctx)
+	checking.Wait()
 	return nil
 }
 

@@ -19,7 +19,7 @@ func (l *loop) publish() Status {
 	l.publishCertificate()
 	s := Status{
 		State: l.decision.state, Reason: l.decision.reason, Err: l.report.failure.Err(), StoreErr: l.report.store.Err(),
-		Damage: l.report.damage, Rotations: l.report.rotations, Failures: l.report.failures,
+		KeyErr: l.keyErr(), Damage: l.report.damage, Rotations: l.report.rotations, Failures: l.report.failures,
 	}
 	if l.attempt != nil {
 		if stage := l.attempt.stage.Load(); stage != nil {

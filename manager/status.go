@@ -37,7 +37,7 @@ const (
 	Expired      Reason = "expired"
 	NotYetValid  Reason = "not_yet_valid"
 	Bootstrapped Reason = "bootstrap_pair"
-	// Rejected comes from [Manager.SetRejected].
+	// Rejected comes from [Manager.SetRejected], and from [keys.ErrLost].
 	Rejected Reason = "rejected"
 	// Changed means that other names, usages or another signer are wanted.
 	Changed Reason = "changed"
@@ -86,6 +86,8 @@ type Status struct {
 	Since   time.Time
 	Stage   csr.Stage
 
+	// KeyErr is set while the current key, a [keys.Checker], cannot sign.
+	KeyErr error
 	// StoreErr is set while the store fails or hangs, and is being retried.
 	StoreErr error
 	// Damage is what the store last had to pass over or lost, or says that it has a second writer.

@@ -124,7 +124,8 @@ func (c Config) complete() (Config, error) {
 	if c.Logger == nil {
 		c.Logger = slog.Default()
 	}
-	if c.HostKey != nil {
+	// A device that is away must not keep the stored certificates from being served.
+	if _, inDevice := c.HostKey.(keys.Checker); c.HostKey != nil && !inDevice {
 		err = hostkey.CheckKey(c.HostKey.Public())
 	}
 	return c, errors.Join(err, c.Addresses.validate(), c.KeyType.Validate(), c.Window.Validate(), c.clientSpec().Validate())

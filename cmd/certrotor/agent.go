@@ -2,8 +2,10 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"os/signal"
 	"syscall"
@@ -12,6 +14,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/certrotor/certrotor/agent"
+	"github.com/certrotor/certrotor/hostkey"
 )
 
 // An agentCommand puts the command line, the environment and the configuration file together.
@@ -144,10 +147,20 @@ func (c *agentCommand) reload(apply func(agent.Config, daemonFlags) error) error
 	return c.app.setLogging(s.logging)
 }
 
-func (s *agentSettings) openHostKey() error { return nil }
+func (s *agentSettings) openHostKey() (err error) {
+	if s.hostKey != "" {
+		s.config.Node.HostKey, err = openHostKey(s.hostKey, hostkey.LoadOrCreate)
+	}
+	return err
+}
 
 // checkFiles also reads the credentials, which a running agent would wait for.
 func (s *agentSettings) checkFiles(out io.Writer) error {
+	if s.hostKey != "" {
+		if _, err := openHostKey(s.hostKey, hostkey.Load); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
 	for i, certificate := range s.config.Certificates {
 		if certificate.Credentials == nil {
 			continue

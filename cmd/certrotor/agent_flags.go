@@ -12,6 +12,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/agent"
+	"github.com/certrotor/certrotor/keys"
+	"github.com/certrotor/certrotor/keys/tpm"
 	"github.com/certrotor/certrotor/node"
 	"github.com/certrotor/certrotor/trust"
 )
@@ -24,6 +26,7 @@ type agentFlags struct {
 	outputFlags
 	daemonFlags
 	name, kubeconfig, bootstrap string
+	hostKey                     string
 	rotateClient, rotateServing bool
 	types, cidrs, extra         []string
 	caFrom                      []string
@@ -44,6 +47,7 @@ func (f *agentFlags) register(flags *pflag.FlagSet) {
 	})
 	flags.StringVar(&f.kubeconfig, "kubeconfig", "", "kubeconfig `file`, written after a bootstrap (default: kubeconfig in --cert-dir)")
 	flags.StringVar(&f.bootstrap, "bootstrap-kubeconfig", "", "kubeconfig `file` to use whenever there is no working client certificate")
+	flags.StringVar(&f.hostKey, "host-key", "", hostKeyUsage)
 	flags.BoolVar(&f.rotateClient, "rotate-certificates", true, "keep a client certificate; if false, use --kubeconfig as it is")
 	flags.BoolVar(&f.rotateServing, rotateServingFlag, true, "keep a serving certificate")
 	flags.StringSliceVar(&f.types, "address-type", nil, "take only addresses of this `type`, such as InternalIP; repeatable")
@@ -65,6 +69,9 @@ func (f *agentFlags) agentConfig(file *configFile) (agent.Config, error) {
 	if err := cmp.Or(err, f.certificateFlags.validate(f.outDir), f.daemonFlags.validate(), f.validate(hasEntries)); err != nil {
 		return config, err
 	}
+	for i := range config.Certificates {
+		config.Certificates[i].Keys = f.withHostTPM(config.Certificates[i].Keys)
+	}
 	if f.certFile != "" {
 		config.KeyPair, output = &agent.KeyPair{CertFile: f.certFile, KeyFile: f.keyFile, Output: output}, agent.Output{}
 	}
@@ -82,8 +89,18 @@ func (f *agentFlags) agentConfig(file *configFile) (agent.Config, error) {
 	return config, nil
 }
 
+// withHostTPM makes a plain --key-type tpm mean the TPM that holds the host key.
+func (f *agentFlags) withHostTPM(provider keys.Provider) keys.Provider {
+	if device, named := parseTPM(f.hostKey); named && provider == (tpm.Device{}) {
+		return device
+	}
+	return provider
+}
+
 func (f *agentFlags) validate(hasEntries bool) error {
 	switch {
+	case f.hostKey != "" && !f.rotateClient:
+		return errors.New("--host-key is for the client certificate; drop it, or --rotate-certificates=false")
 	case f.keyFile != "" && f.certFile == "":
 		return errors.New("--tls-private-key-file needs --tls-cert-file")
 	case f.certFile != "" && f.askedToRotateServing:
@@ -98,7 +115,7 @@ func (f *agentFlags) validate(hasEntries bool) error {
 
 // hasNode is false for a followed pair or a file's entries alone, unless some flag makes sense only for a node.
 func (f *agentFlags) hasNode(hasEntries bool) bool {
-	inCluster := f.kubeconfig != "" || f.bootstrap != "" || f.report || len(f.caFrom) > 0
+	inCluster := f.kubeconfig != "" || f.bootstrap != "" || f.hostKey != "" || f.report || len(f.caFrom) > 0
 	switch {
 	case f.certFile != "":
 		return inCluster
@@ -125,7 +142,8 @@ func (f *agentFlags) node(output agent.Output) (*agent.Node, error) {
 		NoClient: !f.rotateClient, NoServing: !f.rotateServing || f.certFile != "", Addresses: node.Addresses{Extra: f.extra},
 		Lifetime: f.lifetime, Window: f.window, Keep: f.keep,
 	}}
-	n.KeyType, _ = f.keys()
+	n.KeyType, n.Keys = f.keys()
+	n.Keys = f.withHostTPM(n.Keys)
 	if isMissing(n.Kubeconfig) && f.bootstrap == "" {
 		return nil, fmt.Errorf("there is no kubeconfig at %s; pass --bootstrap-kubeconfig to make one, or --kubeconfig", n.Kubeconfig)
 	}

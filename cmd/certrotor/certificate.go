@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -35,7 +36,7 @@ type certificateFlags struct {
 func (f *certificateFlags) register(flags *pflag.FlagSet) {
 	window := jitter.DefaultWindow()
 	flags.StringVar(&f.dir, "cert-dir", defaultDir(), "`folder` for certificates and keys")
-	flags.StringVar(&f.keyType, "key-type", string(csr.P256), "p256, p384, rsa2048, rsa3072, rsa4096 or ed25519")
+	flags.StringVar(&f.keyType, "key-type", string(csr.P256), "p256, p384, rsa2048, rsa3072, rsa4096, ed25519, tpm or tpm:PATH")
 	flags.Var((*longDuration)(&f.lifetime), "lifetime", "lifetime to ask for, such as 30d; at least 10m (default: the signer's)")
 	flags.Float64Var(&f.window.Threshold, "threshold", window.Threshold, "rotate when this `share` of the lifetime remains")
 	flags.Float64Var(&f.window.Spread, "spread", window.Spread, "give or take this `share` of the lifetime")
@@ -44,7 +45,12 @@ func (f *certificateFlags) register(flags *pflag.FlagSet) {
 
 // validate refuses the zeros that the library would take for its defaults.
 func (f *certificateFlags) validate(outDir string) error {
+	keyType, provider := f.keys()
 	switch {
+	case provider != nil && outDir != "":
+		return errors.New("--out-dir cannot hold a key of --key-type tpm, which never leaves the TPM; drop one")
+	case keyType.Validate() != nil:
+		return fmt.Errorf("%w, or tpm", keyType.Validate())
 	case f.window == jitter.Window{}:
 		return errors.New("--threshold 0 would rotate at expiry; use a share such as 0.2")
 	case f.keep < 1:
@@ -55,5 +61,8 @@ func (f *certificateFlags) validate(outDir string) error {
 
 // keys takes other spellings too, such as P-256 and RSA-2048.
 func (f *certificateFlags) keys() (csr.KeyType, keys.Provider) {
+	if device, named := parseTPM(f.keyType); named {
+		return "", device
+	}
 	return csr.KeyType(strings.ToLower(strings.ReplaceAll(f.keyType, "-", ""))), nil
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/certrotor/certrotor/internal/agent/control"
+	"github.com/certrotor/certrotor/keys/tpm"
 	"github.com/certrotor/certrotor/store"
 )
 
@@ -36,6 +37,14 @@ func (f *pathFlags) path(args []string) (string, error) {
 
 // storesAt returns the certificates in a folder, the one that a current file belongs to, or none for any other file.
 func storesAt(path string) ([]store.Config, error) {
+	all, err := findStores(path)
+	for i := range all {
+		all[i].Keys = tpm.Device{} // It decodes any TPM's keys, and touches none.
+	}
+	return all, err
+}
+
+func findStores(path string) ([]store.Config, error) {
 	if files, ok := store.Named(path); ok {
 		return []store.Config{control.Follow(files)}, nil
 	}

@@ -7,6 +7,8 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -15,6 +17,7 @@ import (
 	certv1 "k8s.io/api/certificates/v1"
 
 	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/hostkey"
 	"github.com/certrotor/certrotor/internal/test/controlplane"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
@@ -46,7 +49,7 @@ func TestScripts(t *testing.T) {
 
 type clusterKey struct{}
 
-// clusterCommand is "cluster addresses NAME...", "cluster requests COUNT", or "cluster MODE".
+// clusterCommand is "cluster addresses NAME...", "cluster requests|proofs COUNT", "cluster last-request", or "cluster MODE".
 func clusterCommand(ts *testscript.TestScript, _ bool, args []string) {
 	cluster := ts.Value(clusterKey{}).(*fake.Cluster)
 	switch args[0] {
@@ -56,6 +59,19 @@ func clusterCommand(ts *testscript.TestScript, _ bool, args []string) {
 		if got := fmt.Sprint(len(cluster.Requests())); got != args[1] {
 			ts.Fatalf("%s requests", got)
 		}
+	case "proofs":
+		proven := slices.DeleteFunc(cluster.Requests(), func(request *certv1.CertificateSigningRequest) bool {
+			_, err := hostkey.Verify(request)
+			return err != nil
+		})
+		if got := fmt.Sprint(len(proven)); got != args[1] {
+			ts.Fatalf("%s proofs", got)
+		}
+	case "last-request":
+		request := slices.MaxFunc(cluster.Requests(), func(a, b *certv1.CertificateSigningRequest) int {
+			return testpki.Must(strconv.Atoi(a.ResourceVersion)) - testpki.Must(strconv.Atoi(b.ResourceVersion))
+		})
+		_, _ = fmt.Fprintln(ts.Stdout(), request.Name, request.Labels, request.Annotations, request.Spec.Usages)
 	case "approves":
 		cluster.Configure(fake.Config{Decide: fake.ApproveAll})
 		eachUndecided(cluster, func(name string) { ts.Check(cluster.Approve(name)) })

@@ -67,35 +67,32 @@ func lostIf(err error, code tpm2.TPMRC) error {
 	return err
 }
 
-type hostKey struct {
-	device Device
-	public atomic.Pointer[ecdsa.PublicKey]
+type hostKey struct{ device Device }
+
+func (k hostKey) Public() (public crypto.PublicKey) {
+	err := k.device.use(func(s *session) error {
+		_, area, err := s.primary(tpm2.TPMRHEndorsement, signingTemplate(hostKeyLabel))
+		if err == nil {
+			public, err = publicKey(area)
+		}
+		return err
+	})
+	if err != nil {
+		return nil
+	}
+	return public
 }
 
-func (k *hostKey) Public() crypto.PublicKey {
-	if k.public.Load() == nil {
-		_ = k.Check()
-	}
-	if public := k.public.Load(); public != nil {
-		return public
-	}
-	return nil
-}
-
-func (k *hostKey) Sign(_ io.Reader, digest []byte, _ crypto.SignerOpts) ([]byte, error) {
+func (k hostKey) Sign(_ io.Reader, digest []byte, _ crypto.SignerOpts) ([]byte, error) {
 	return k.device.sign(k.load, digest)
 }
 
-func (k *hostKey) Check() error { return k.device.check(k.load) }
+func (k hostKey) Check() error { return k.device.check(k.load) }
 
-func (k *hostKey) load(s *session) (tpm2.NamedHandle, error) {
-	key, area, err := s.primary(tpm2.TPMRHEndorsement, signingTemplate(hostKeyLabel))
+func (hostKey) load(s *session) (tpm2.NamedHandle, error) {
+	key, _, err := s.primary(tpm2.TPMRHEndorsement, signingTemplate(hostKeyLabel))
 	if err != nil {
 		return key, fmt.Errorf("the endorsement hierarchy: %w", err)
 	}
-	public, err := publicKey(area)
-	if err == nil {
-		k.public.Store(public)
-	}
-	return key, err
+	return key, nil
 }

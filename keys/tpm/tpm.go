@@ -59,10 +59,5 @@ func (d Device) Generate() (crypto.Signer, error) {
 
 // HostKey returns the key that identifies this TPM to certrotor. It is derived
 // from the endorsement seed at each use, so it needs no file and outlasts a clear.
-// The TPM is not touched until the key is used: call Check to learn whether it works.
-func (d Device) HostKey() interface {
-	crypto.Signer
-	keys.Checker
-} {
-	return &hostKey{device: d}
-}
+// The TPM is not touched until the key is used: [keys.Check] tells whether it works.
+func (d Device) HostKey() crypto.Signer { return hostKey{d} }

@@ -145,7 +145,7 @@ func TestAMissingTPMLosesNothing(t *testing.T) {
 	chip.Stop()
 	host := device.HostKey()
 	wantError(t, signs(key, crypto.SHA256), "is missing", false)
-	wantError(t, host.Check(), "is missing", false)
+	wantError(t, keys.Check(host), "is missing", false)
 	if host.Public() != nil {
 		t.Error("there is a public half")
 	}
@@ -154,7 +154,7 @@ func TestAMissingTPMLosesNothing(t *testing.T) {
 
 	file := filepath.Join(t.TempDir(), "file")
 	testfiles.Write(file, []byte("kept"))
-	wantError(t, tpm.Device{Path: file}.HostKey().Check(), "neither a device nor a socket", false)
+	wantError(t, keys.Check(tpm.Device{Path: file}.HostKey()), "neither a device nor a socket", false)
 	if string(testfiles.Read(file)) != "kept" {
 		t.Error("the file was written to")
 	}
@@ -195,7 +195,7 @@ func TestALockedTPMLosesNothing(t *testing.T) {
 	_, err := device.Generate()
 	wantError(t, err, "the owner hierarchy: it is locked with a password", false)
 	wantError(t, signs(key, crypto.SHA256), "locked with a password", false)
-	wantError(t, device.HostKey().Check(), "the endorsement hierarchy: it is locked", false)
+	wantError(t, keys.Check(device.HostKey()), "the endorsement hierarchy: it is locked", false)
 
 	parent := filepath.Join(t.TempDir(), "parent")
 	chip.Run("tpm2_createprimary", "-P", "secret", "-G", "ecc256", "-c", parent)
@@ -212,8 +212,9 @@ func TestALockedTPMLosesNothing(t *testing.T) {
 
 func TestKeysSignDuringALockout(t *testing.T) {
 	chip, device, key := start(t)
-	// With no tries allowed, the TPM is in lockout at once.
-	chip.Run("tpm2_dictionarylockout", "--setup-parameters", "--max-tries", "0", "--recovery-time", "1000", "--lockout-recovery-time", "1000")
+	chip.Run("tpm2_dictionarylockout", "--setup-parameters", "--max-tries", "1", "--recovery-time", "1000", "--lockout-recovery-time", "1000")
+	chip.Run("tpm2_nvdefine", "1", "--size", "1", "--index-auth", "secret")
+	_, _ = chip.Try("tpm2_nvread", "1", "--auth", "mistyped")
 	if state := chip.Run("tpm2_getcap", "properties-variable"); !regexp.MustCompile(`inLockout: +1`).MatchString(state) {
 		t.Fatalf("no lockout:\n%s", state)
 	}
@@ -225,7 +226,7 @@ func TestAClearLosesStoredKeysButNotTheHostKey(t *testing.T) {
 	wantSigns(t, key)
 	before := device.HostKey().Public().(*ecdsa.PublicKey)
 	chip.Run("tpm2_clear")
-	wantError(t, key.(keys.Checker).Check(), "was cleared", true)
+	wantError(t, keys.Check(key), "was cleared", true)
 	if !before.Equal(device.HostKey().Public()) {
 		t.Error("the host key has changed")
 	}

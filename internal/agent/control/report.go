@@ -39,6 +39,8 @@ type Report struct {
 	Damage string `json:"damage,omitempty"`
 	// Forbidden means that RBAC refused the agent's latest API request.
 	Forbidden bool `json:"forbidden,omitempty"`
+	// KeyDown means that the current key cannot sign, for the reason in Problem.
+	KeyDown bool `json:"keyDown,omitempty"`
 	// Refusals counts the requests that ended without a usable certificate.
 	Refusals  int       `json:"refusals"`
 	Threshold float64   `json:"threshold"`
@@ -66,7 +68,7 @@ type Secret struct {
 // Describe returns the report on a certificate. The problem is a fault outside its manager, or nil.
 func Describe(s manager.Status, window jitter.Window, problem error) Report {
 	report := Report{
-		State: s.State, Reason: s.Reason, Summary: s.String(), Forbidden: apierrors.IsForbidden(s.Err),
+		State: s.State, Reason: s.Reason, Summary: s.String(), Forbidden: apierrors.IsForbidden(s.Err), KeyDown: s.KeyErr != nil,
 		Refusals: s.Failures[manager.MissingNames], Threshold: window.Threshold, Spread: window.Spread,
 	}
 	for _, outcome := range []csr.Outcome{csr.Denied, csr.Failed, csr.Foreign, csr.BadAnswer, csr.Renamed} {

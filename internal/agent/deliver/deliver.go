@@ -18,6 +18,7 @@ import (
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
+	"github.com/certrotor/certrotor/keys"
 )
 
 // A Source is a manager, or a key pair from files.
@@ -33,6 +34,8 @@ type Config struct {
 	Name string
 	// CertFile and KeyFile are where the Source keeps the pair, if in files. Without Dir, hooks are pointed there.
 	CertFile, KeyFile string
+	// Keys decodes a key in CertFile that is not a plain one.
+	Keys keys.Provider
 
 	// Dir, if set, gets tls.crt and tls.key with this Mode and, if set, this numeric Group.
 	Dir   string
@@ -126,7 +129,7 @@ func (d *Delivery) write(pair *tls.Certificate) error {
 		return nil
 	}
 	// A manager serves a certificate that its store has refused so far.
-	stored, err := pemfile.Load(d.config.CertFile)
+	stored, err := pemfile.LoadWith(d.config.Keys, d.config.CertFile)
 	if err == nil && !slices.ContainsFunc(stored.Certificates, pair.Leaf.Equal) {
 		return fmt.Errorf("%s does not hold it yet", d.config.CertFile)
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/jitter"
+	"github.com/certrotor/certrotor/keys/tpm"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
 )
@@ -40,6 +41,9 @@ func Store(files store.Config, now time.Time) (Finding, error) {
 		if err := f.inspectFiles(files, report, now); err != nil {
 			return Finding{}, err
 		}
+	}
+	if f.agentRuns() && report.KeyDown {
+		f.Health = Invalid
 	}
 	if f.Pending != nil {
 		f.flag(Attention, noCertificateYet)
@@ -106,7 +110,7 @@ func File(path string, now time.Time) (Finding, error) {
 		f.judgeDisk(path)
 		return f, nil
 	}
-	contents, err := pemfile.Load(path)
+	contents, err := pemfile.LoadWith(tpm.Device{}, path)
 	if err != nil {
 		return Finding{}, err
 	}
