@@ -31,6 +31,7 @@ type Node struct {
 func (n Node) withDefaults(c Config) Node {
 	n.Dir = cmp.Or(n.Dir, c.Dir)
 	n.Kubeconfig = cmp.Or(n.Kubeconfig, filepath.Join(n.Dir, "kubeconfig"))
+	n.FollowCAs = n.FollowCAs || len(n.CAFrom) > 0
 	return n
 }
 

@@ -19,13 +19,14 @@ import (
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/hostkey"
 	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func TestMain(m *testing.M) { testscript.Main(m, map[string]func(){"certrotor": main}) }
 
-// TestScripts gives each script a fake cluster on loopback, a kubeconfig named
-// bootstrap, and the free addresses $ADDR and $METRICS.
+// TestScripts gives each script a fake cluster on loopback, kubeconfigs named
+// bootstrap and admin, and the free addresses $ADDR and $METRICS.
 func TestScripts(t *testing.T) {
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata/script", RequireExplicitExec: true,
@@ -34,7 +35,8 @@ func TestScripts(t *testing.T) {
 			cluster.SetAddresses("n1", "localhost")
 			server := cluster.Serve(testpki.Must(net.Listen("tcp", "127.0.0.1:0")))
 			env.Defer(server.Close)
-			env.Values[clusterKey{}] = cluster
+			env.Values[clusterKey{}], env.Values[serverKey{}] = cluster, server
+			testfiles.Write(env.WorkDir+"/admin", server.AdminKubeconfig())
 			env.Setenv("ADDR", controlplane.FreeAddr())
 			env.Setenv("METRICS", controlplane.FreeAddr())
 			env.Setenv("GID", fmt.Sprint(os.Getgid()))
@@ -47,7 +49,10 @@ func TestScripts(t *testing.T) {
 	})
 }
 
-type clusterKey struct{}
+type (
+	clusterKey struct{}
+	serverKey  struct{}
+)
 
 // clusterCommand is "cluster addresses NAME...", "cluster requests|proofs COUNT", "cluster last-request", or "cluster MODE".
 func clusterCommand(ts *testscript.TestScript, _ bool, args []string) {
@@ -72,6 +77,13 @@ func clusterCommand(ts *testscript.TestScript, _ bool, args []string) {
 			return testpki.Must(strconv.Atoi(a.ResourceVersion)) - testpki.Must(strconv.Atoi(b.ResourceVersion))
 		})
 		_, _ = fmt.Fprintln(ts.Stdout(), request.Name, request.Labels, request.Annotations, request.Spec.Usages)
+	case "bundle":
+		ts.Check(os.WriteFile(ts.MkAbs(args[1]), cluster.CABundle(), 0o600))
+	case "add-ca":
+		ts.Check(os.WriteFile(ts.MkAbs(args[1]), cluster.AddCA(), 0o600))
+		ts.Check(os.WriteFile(ts.MkAbs("admin"), ts.Value(serverKey{}).(*fake.Server).AdminKubeconfig(), 0o600))
+	case "switch-ca":
+		cluster.SwitchCA()
 	case "approves":
 		cluster.Configure(fake.Config{Decide: fake.ApproveAll})
 		eachUndecided(cluster, func(name string) { ts.Check(cluster.Approve(name)) })

@@ -1,0 +1,98 @@
+package main
+
+import (
+	"context"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/certrotor/certrotor/internal/fleet"
+)
+
+// investigationPeriod paces the exporter's lists of requests, and its probes.
+const investigationPeriod = 2 * time.Minute
+
+// export serves the fleet's metrics until ctx ends.
+func (c *fleetStatusCommand) export(ctx context.Context) error {
+	view, err := c.view()
+	if err != nil {
+		return err
+	}
+	serve, err := c.monitor.listen(c.log, view.Err, newFleetCollector(view, c.gates))
+	if err != nil {
+		return err
+	}
+	return runTasks(ctx, serve, c.keepInvestigating(view, investigationPeriod), func(ctx context.Context) error {
+		view.Follow(ctx, func() { c.log.Info("following the Nodes", "error", view.Err()) })
+		return nil
+	})
+}
+
+// A fleetCollector judges the Nodes at each scrape, and sends no request for it.
+type fleetCollector struct {
+	view  *fleet.View
+	gates fleet.Gates
+	descs []*prometheus.Desc
+
+	current, nodes, unmet, trusting, issuedBy, unhealthy, rotation, expiry *prometheus.Desc
+}
+
+func newFleetCollector(view *fleet.View, gates fleet.Gates) *fleetCollector {
+	c := &fleetCollector{view: view, gates: gates}
+	gauge := func(name, help string, labels ...string) *prometheus.Desc {
+		c.descs = append(c.descs, prometheus.NewDesc("certrotor_fleet_"+name, help, labels, nil))
+		return c.descs[len(c.descs)-1]
+	}
+	c.current = gauge("watch_healthy", "1 while the Nodes are being followed. At 0 the other metrics go by the last reports that were read.")
+	c.nodes = gauge("nodes", "Nodes by the worst that is true of them.", "state")
+	c.unmet = gauge("noncompliant_nodes", "Nodes that fail --trusts or --issued-by. Absent without those.")
+	c.trusting = gauge("trusting_nodes", "Nodes that trust the CA with this key ID.", "ca")
+	c.issuedBy = gauge("issued_nodes", "Nodes with a client or serving certificate from the CA with this key ID.", "ca")
+	c.unhealthy = gauge("node_unhealthy", "1 for each node that is not healthy.", "node", "state")
+	c.rotation = gauge("node_rotation_timestamp_seconds", "The first deadline of a node's certificates.", "node")
+	c.expiry = gauge("node_expiry_timestamp_seconds", "The first expiry of a node's certificates.", "node")
+	return c
+}
+
+func (c *fleetCollector) Describe(out chan<- *prometheus.Desc) {
+	for _, desc := range c.descs {
+		out <- desc
+	}
+}
+
+func (c *fleetCollector) Collect(out chan<- prometheus.Metric) {
+	report := func(desc *prometheus.Desc, value int64, labels ...string) {
+		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(value), labels...)
+	}
+	nodes, err := c.view.Nodes()
+	if err == nil {
+		report(c.current, 1)
+	} else {
+		report(c.current, 0)
+	}
+	if err != nil && len(nodes) == 0 {
+		return
+	}
+	findings := fleet.Judge(nodes, c.gates, time.Now())
+	tally := fleet.Count(findings)
+	for _, state := range fleet.States() {
+		report(c.nodes, int64(tally.States[state]), string(state))
+	}
+	if c.gates.Any() {
+		report(c.unmet, int64(tally.Unmet))
+	}
+	for desc, counts := range map[*prometheus.Desc]map[string]int{c.trusting: tally.Trusting, c.issuedBy: tally.IssuedBy} {
+		for id, count := range counts {
+			report(desc, int64(count), id)
+		}
+	}
+	for _, f := range findings {
+		if f.State != fleet.Healthy {
+			report(c.unhealthy, 1, f.Name, string(f.State))
+		}
+		if !f.NotAfter.IsZero() {
+			report(c.rotation, f.RotateAt.Unix(), f.Name)
+			report(c.expiry, f.NotAfter.Unix(), f.Name)
+		}
+	}
+}

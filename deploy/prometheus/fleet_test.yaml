@@ -1,0 +1,59 @@
+rule_files: [fleet.yaml]
+evaluation_interval: 1m
+tests:
+- name: two replicas see nodes that are stuck for good, and later expire
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_fleet_nodes{instance="a", state="stuck"}', values: 2x30 0x40}
+  - {series: 'certrotor_fleet_nodes{instance="b", state="stuck"}', values: 2x30 0x40}
+  - {series: 'certrotor_fleet_nodes{instance="a", state="overdue"}', values: 1x30 0x40}
+  - {series: 'certrotor_fleet_nodes{instance="a", state="expired"}', values: 0x30 3x40}
+  - {series: 'certrotor_fleet_nodes{instance="a", state="silent"}', values: 4x70}
+  - {series: 'certrotor_fleet_nodes{instance="a", state="healthy"}', values: 90x70}
+  alert_rule_test:
+  - {eval_time: 14m, alertname: CertrotorFleetNotRenewing}
+  - eval_time: 16m
+    alertname: CertrotorFleetNotRenewing
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations: {summary: "Nodes that are stuck or overdue: 3. Run certrotor fleet status."}
+  - {eval_time: 32m, alertname: CertrotorFleetNotRenewing}
+  - {eval_time: 30m, alertname: CertrotorFleetExpired}
+  - eval_time: 37m
+    alertname: CertrotorFleetExpired
+    exp_alerts:
+    - exp_labels: {state: expired, severity: critical}
+      exp_annotations: {summary: "Nodes with an expired certificate: 3. Run certrotor fleet status."}
+  - {eval_time: 59m, alertname: CertrotorFleetSilent}
+  - eval_time: 61m
+    alertname: CertrotorFleetSilent
+    exp_alerts:
+    - exp_labels: {state: silent, severity: info}
+      exp_annotations: {summary: "Nodes with no report: 4. Run their agents with --report, or the exporter with --probe or --selector."}
+- name: of two nodes that are due at minute 80 and expire at 100, one renews
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_fleet_node_rotation_timestamp_seconds{instance="a", node="off"}', values: 4800x110}
+  - {series: 'certrotor_fleet_node_expiry_timestamp_seconds{instance="a", node="off"}', values: 6000x110}
+  - {series: 'certrotor_fleet_node_rotation_timestamp_seconds{instance="a", node="well"}', values: 4800x80 9600x30}
+  - {series: 'certrotor_fleet_node_expiry_timestamp_seconds{instance="a", node="well"}', values: 6000x80 10800x30}
+  alert_rule_test:
+  - {eval_time: 89m, alertname: CertrotorFleetNearExpiry}
+  - eval_time: 91m
+    alertname: CertrotorFleetNearExpiry
+    exp_alerts:
+    - exp_labels: {severity: critical}
+      exp_annotations: {summary: "Nodes that are halfway from a missed deadline to an expiry: 1. Run certrotor fleet status."}
+  - {eval_time: 101m, alertname: CertrotorFleetNearExpiry}
+- name: one replica loses the API server, and then the other
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_fleet_watch_healthy{instance="a"}', values: 0x50}
+  - {series: 'certrotor_fleet_watch_healthy{instance="b"}', values: 1x20 0x30}
+  alert_rule_test:
+  - {eval_time: 30m, alertname: CertrotorFleetNotWatched}
+  - eval_time: 37m
+    alertname: CertrotorFleetNotWatched
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations: {summary: The exporter cannot read the Nodes. Its /readyz has the cause.}

@@ -1,0 +1,137 @@
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/metadata"
+	"k8s.io/client-go/rest"
+
+	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
+)
+
+// connectNodes gets only the Nodes' metadata: the rest is most of their size.
+func connectNodes(config *rest.Config) (metadata.ResourceInterface, error) {
+	config = rest.CopyConfig(config)
+	config.QPS, config.UserAgent = -1, cmp.Or(config.UserAgent, "certrotor")
+	client, err := metadata.NewForConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	return client.Resource(kube.Nodes().Resource), nil
+}
+
+func annotate(ctx context.Context, nodes metadata.ResourceInterface, name, key, value string) error {
+	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
+	defer cancel()
+	patch, _ := json.Marshal(map[string]map[string]map[string]string{"metadata": {"annotations": {key: value}}})
+	_, err := nodes.Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
+	return err
+}
+
+// A View is an operator's picture of the selected Nodes. It is safe for concurrent use.
+type View struct {
+	conn     *kube.Conn
+	api      metadata.ResourceInterface
+	selector string
+
+	mu    sync.Mutex
+	nodes map[string]Node
+	err   error
+	// requests and probes are by node name.
+	requests map[string][]Request
+	probes   map[string]probeResult
+}
+
+// NewView takes a label selector, which may be empty. It sends nothing.
+func NewView(config *rest.Config, selector string) (*View, error) {
+	if _, err := labels.Parse(selector); err != nil {
+		return nil, fmt.Errorf("the selector: %w", err)
+	}
+	conn, connErr := kube.Connect(config)
+	api, err := connectNodes(config)
+	return &View{conn: conn, api: api, selector: selector, err: errors.New("the Nodes have not been listed yet")}, cmp.Or(connErr, err)
+}
+
+// Follow keeps the Nodes current until ctx ends. It calls listed once, when the first list has ended, well or not.
+func (v *View) Follow(ctx context.Context, listed func()) {
+	listed = sync.OnceFunc(listed)
+	defer listed()
+	stream := listwatch.Stream[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList]{API: v.api, LabelSelector: v.selector}
+	var filling map[string]Node
+	for event, err := range stream.Events(ctx) {
+		v.mu.Lock()
+		switch {
+		case err != nil:
+			v.err = fmt.Errorf("read the Nodes: %w", err)
+		case event.Kind == listwatch.Listing:
+			filling = map[string]Node{}
+		case event.Kind == listwatch.Listed:
+			v.nodes, v.err = filling, nil
+		case event.Kind == listwatch.Put:
+			filling[event.Object.Name] = readNode(event.Object)
+		case event.Kind == listwatch.Deleted:
+			delete(filling, event.Object.Name)
+		}
+		v.mu.Unlock()
+		if err != nil || event.Kind == listwatch.Listed {
+			listed()
+		}
+	}
+}
+
+// Nodes returns the last that were read, in no order, and why they may be out of date.
+// They have what [View.ReadRequests] and [View.Probe] found last.
+func (v *View) Nodes() ([]Node, error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	nodes, now := make([]Node, 0, len(v.nodes)), time.Now()
+	for name, n := range v.nodes {
+		if probed, found := v.probes[name]; found && n.Report == nil {
+			n.Probed = probed.certificate
+			if probed.err != nil {
+				n.NoReport += ", and the probe failed: " + printable(probed.err.Error())
+			}
+		}
+		n.Requests = slices.DeleteFunc(slices.Clone(v.requests[name]), func(r Request) bool { return !n.awaits(r, now) })
+		nodes = append(nodes, n)
+	}
+	return nodes, v.err
+}
+
+// Err says why the Nodes may be out of date.
+func (v *View) Err() error {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.err
+}
+
+// each lists objects once.
+func each[T listwatch.Object, L listwatch.List](ctx context.Context, stream listwatch.Stream[T, L], visit func(T)) error {
+	for event, err := range stream.Events(ctx) {
+		if err != nil || event.Kind == listwatch.Listed {
+			return err
+		}
+		if event.Kind == listwatch.Put {
+			visit(event.Object)
+		}
+	}
+	return ctx.Err()
+}
+
+// node returns the zero Node for one that is not there.
+func (v *View) node(name string) Node {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.nodes[name]
+}

@@ -1,0 +1,163 @@
+// Package fleet lets an operator see and renew every node's certificates. All of
+// its state is two annotations on each Node: the agent's report, and the
+// operator's order. docs/fleet.md has their format.
+package fleet
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/certrotor/certrotor/manager"
+)
+
+// The annotations.
+const (
+	ReportAnnotation = "certrotor.io/report"
+	OrderAnnotation  = "certrotor.io/renew"
+)
+
+// The names of a node's own two certificates.
+const (
+	Client  = "client"
+	Serving = "serving"
+)
+
+const (
+	version = 1
+	// maxSize bounds an annotation, and maxText each text in it, in bytes.
+	maxSize = 4096
+	maxText = 300
+	maxCAs  = 64
+)
+
+// A Report is a node's own word on its certificates.
+type Report struct {
+	Version      int           `json:"v"`
+	Certificates []Certificate `json:"certificates"`
+	// CAs has the [KeyID] of each CA that the node verifies the API server with.
+	CAs []string `json:"cas,omitempty"`
+	// Problem is a fault outside the certificates, such as a refused CA bundle.
+	Problem string `json:"problem,omitempty"`
+	// Order is the ID of the latest order that the agent has seen. Renewing is true until that is carried out.
+	Order    string `json:"order,omitempty"`
+	Renewing bool   `json:"renewing,omitempty"`
+}
+
+// A Certificate has no dates and no issuer while the node has none.
+type Certificate struct {
+	Name     string    `json:"name"`
+	NotAfter time.Time `json:"notAfter,omitzero"`
+	RotateAt time.Time `json:"rotateAt,omitzero"`
+	Issuer   string    `json:"issuer,omitempty"`
+	// IssuerKeys names the keys above the certificate, nearest first.
+	IssuerKeys []string `json:"issuerKeys,omitempty"`
+
+	State   manager.State `json:"state,omitempty"`
+	Cause   manager.Cause `json:"cause,omitempty"`
+	Problem string        `json:"problem,omitempty"`
+	// Request has had no answer from Since on.
+	Request string    `json:"request,omitempty"`
+	Since   time.Time `json:"since,omitzero"`
+}
+
+// encode leaves out the last certificates of a report that would be too long.
+func (r Report) encode() string {
+	r.Version, r.CAs = version, r.CAs[:min(len(r.CAs), maxCAs)]
+	r.makePrintable()
+	for {
+		var text strings.Builder
+		encoder := json.NewEncoder(&text)
+		encoder.SetEscapeHTML(false)
+		_ = encoder.Encode(r)
+		if text.Len() <= maxSize || len(r.Certificates) == 0 {
+			return strings.TrimSpace(text.String())
+		}
+		r.Certificates = r.Certificates[:len(r.Certificates)-1]
+	}
+}
+
+func parseReport(text string) (*Report, error) {
+	var r Report
+	if err := decode(text, &r); err != nil {
+		return nil, err
+	}
+	r.makePrintable()
+	for i, c := range r.Certificates {
+		if slices.ContainsFunc(r.Certificates[:i], func(other Certificate) bool { return other.Name == c.Name }) {
+			return nil, errors.New("it has one certificate twice")
+		}
+	}
+	if len(r.Certificates) == 0 {
+		return nil, errors.New("it has no certificate")
+	}
+	return &r, nil
+}
+
+func decode[T Report | order](text string, into *T) error {
+	var head struct{ V int }
+	switch {
+	case len(text) > maxSize:
+		return fmt.Errorf("it is longer than %d bytes", maxSize)
+	case json.Unmarshal([]byte(text), &head) == nil && head.V > version:
+		return fmt.Errorf("it has version %d, which takes a newer certrotor", head.V)
+	case head.V != version || json.Unmarshal([]byte(text), into) != nil:
+		return errors.New("it is damaged")
+	}
+	return nil
+}
+
+func (r *Report) makePrintable() {
+	texts := []*string{&r.Problem, &r.Order}
+	addAll := func(list []string) {
+		for i := range list {
+			texts = append(texts, &list[i])
+		}
+	}
+	addAll(r.CAs)
+	for i := range r.Certificates {
+		c := &r.Certificates[i]
+		texts = append(texts, &c.Name, &c.Issuer, (*string)(&c.State), (*string)(&c.Cause), &c.Problem, &c.Request)
+		addAll(c.IssuerKeys)
+	}
+	for _, text := range texts {
+		*text = printable(*text)
+	}
+}
+
+// printable makes text short, and unable to steer a terminal.
+func printable(text string) string {
+	text = strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, text)
+	if len(text) > maxText {
+		return strings.ToValidUTF8(text[:maxText-3], "") + "..."
+	}
+	return text
+}
+
+func (c Certificate) isNodes() bool { return c.Name == Client || c.Name == Serving }
+
+// An order asks an agent to replace its node's two certificates, once.
+type order struct {
+	Version int    `json:"v"`
+	ID      string `json:"id"`
+	// UnlessIssuedBy spares a certificate that has one of these among its IssuerKeys.
+	UnlessIssuedBy []string `json:"unlessIssuedBy,omitempty"`
+}
+
+// parseOrder returns the zero order for text that is none.
+func parseOrder(text string) (o order) {
+	if text == "" || decode(text, &o) != nil {
+		return order{}
+	}
+	o.ID = printable(o.ID)
+	return o
+}

@@ -1,0 +1,199 @@
+package fleet_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/latest"
+	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
+	"github.com/certrotor/certrotor/internal/test/testrun"
+	"github.com/certrotor/certrotor/internal/truststatus"
+	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/node"
+)
+
+const lifetime = 10 * time.Hour
+
+// A site is a cluster, its hosts and its operator, on fake time.
+type site struct {
+	*testing.T
+	*fake.Cluster
+	server *fake.Server
+	view   *fleet.View
+	hosts  []*host
+	source source
+
+	mu      sync.Mutex
+	patches map[string]int
+}
+
+// A source is the published CAs.
+type source struct {
+	latest.Value[[]byte]
+	status latest.Value[truststatus.Status]
+}
+
+func (s *source) Bundle() []byte             { return *s.Load() }
+func (s *source) Status() truststatus.Status { return *s.status.Load() }
+
+type host struct {
+	site      *site
+	name, dir string
+	silent    bool
+	others    map[string]*manager.Manager
+	member    *fleet.Member
+	stop      func()
+}
+
+func onSite(t *testing.T, size int, test func(s *site)) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &site{T: t, Cluster: fake.New(fake.Config{}), patches: map[string]int{}}
+		s.configure(fake.Config{Decide: fake.ApproveAll})
+		s.server = s.Serve(nil)
+		t.Cleanup(s.server.Close)
+		s.source.status.Store(new(truststatus.Status))
+		s.source.Store(new(s.CABundle()))
+		config := testpki.Must(clientcmd.RESTConfigFromKubeConfig(s.server.AdminKubeconfig()))
+		config.Dial, config.Insecure, config.CAData = s.server.Dial, true, nil
+		s.view = testpki.Must(fleet.NewView(config, ""))
+		testrun.Start(t, func(ctx context.Context) error { s.view.Follow(ctx, func() {}); return nil })
+		for range size {
+			s.addHost().boot()
+		}
+		s.pass(time.Minute)
+		test(s)
+	})
+}
+
+func (s *site) configure(config fake.Config) {
+	fault := config.Fault
+	config.Lifetime, config.Fault = lifetime, func(call fake.Call) error {
+		if s.mu.Lock(); call.Verb == "patch" {
+			s.patches[strings.TrimPrefix(call.User, "system:node:")]++
+		}
+		if s.mu.Unlock(); fault == nil {
+			return nil
+		}
+		return fault(call)
+	}
+	s.Configure(config)
+}
+
+func (s *site) addHost() *host {
+	h := &host{site: s, name: fmt.Sprintf("n%02d", len(s.hosts)), dir: s.TempDir(), stop: func() {}}
+	s.hosts = append(s.hosts, h)
+	s.SetAddresses(h.name, h.name)
+	testfiles.Write(filepath.Join(h.dir, "bootstrap"), s.server.BootstrapKubeconfig())
+	return h
+}
+
+func (h *host) boot() {
+	h.stop()
+	log := slog.New(slog.DiscardHandler)
+	n := testpki.Must(node.New(node.Config{
+		Name: h.name, Dir: h.dir, Kubeconfig: filepath.Join(h.dir, "kubeconfig"), BootstrapKubeconfig: filepath.Join(h.dir, "bootstrap"),
+		FollowCAs: true, Dial: h.site.server.Dial, Logger: log,
+	}))
+	h.member = fleet.NewMember(fleet.MemberConfig{
+		Node: n, Dir: h.dir, Report: !h.silent, CAs: &h.site.source, Logger: log,
+		Others: func() map[string]*manager.Manager { return h.others }, OthersChanged: func() <-chan struct{} { return nil },
+	})
+	stopNode, stopMember := testrun.Start(h.site.T, n.Run), testrun.Start(h.site.T, h.member.Run)
+	h.stop = func() { stopMember(); stopNode() }
+	synctest.Wait()
+}
+
+// takeWrites returns the number of the host's reports since the last time.
+func (h *host) takeWrites() int {
+	h.site.mu.Lock()
+	defer h.site.mu.Unlock()
+	defer delete(h.site.patches, h.name)
+	return h.site.patches[h.name]
+}
+
+func (s *site) pass(d time.Duration) {
+	time.Sleep(d)
+	synctest.Wait()
+}
+
+func (s *site) publish(bundle []byte) {
+	s.source.Store(&bundle)
+	s.pass(5 * time.Second)
+}
+
+// switchCA publishes a new CA, and moves the signer to it.
+func (s *site) switchCA() fleet.CAs {
+	next := s.AddCA()
+	s.publish(s.CABundle())
+	s.SwitchCA()
+	return cas(next)
+}
+
+func cas(bundle []byte) fleet.CAs { return testpki.Must(pemfile.ParseBundle(bundle)).Certificates }
+
+func (s *site) annotate(name, key, value string) {
+	patch := fmt.Appendf(nil, `{"metadata": {"annotations": {%q: %q}}}`, key, value)
+	testpki.Must(s.Nodes().Patch(s.Context(), name, types.MergePatchType, patch, metav1.PatchOptions{}))
+	synctest.Wait()
+}
+
+func (s *site) judge(gates fleet.Gates) []fleet.Finding {
+	if err := s.view.ReadRequests(s.Context()); err != nil {
+		s.Fatal(err)
+	}
+	return fleet.Judge(testpki.Must(s.view.Nodes()), gates, time.Now())
+}
+
+// wantWorst checks the first finding.
+func (s *site) wantWorst(state fleet.State, why string) fleet.Finding {
+	s.Helper()
+	f := s.judge(fleet.Gates{})[0]
+	if f.State != state || !strings.Contains(strings.Join(f.Why, "; "), why) {
+		s.Errorf("%s is %s because %q, want %s because %q", f.Name, f.State, f.Why, state, why)
+	}
+	return f
+}
+
+func (s *site) wantUnmet(gates fleet.Gates, want int) {
+	s.Helper()
+	if findings := s.judge(gates); fleet.Count(findings).Unmet != want {
+		s.Errorf("%d nodes fail the gate, want %d; the first says %q", fleet.Count(findings).Unmet, want, findings[0].Unmet)
+	}
+}
+
+func (s *site) wantRequests(want int) {
+	s.Helper()
+	if got := len(s.Requests()); got != want {
+		s.Errorf("%d requests, want %d", got, want)
+	}
+}
+
+// renew returns a summary: the outcomes, the number of nodes without an order, and the error.
+func (s *site) renew(ctx context.Context, unless fleet.CAs) string {
+	plan := testpki.Must(fleet.NewPlan(testpki.Must(s.view.Nodes()), unless, time.Now()))
+	outcomes := map[fleet.Outcome]int{}
+	left, err := s.view.Renew(ctx, plan, fleet.Pace{Rate: 1, Timeout: time.Minute}, func(r fleet.Result) { outcomes[r.Outcome]++ })
+	return fmt.Sprint(outcomes, len(left), err)
+}
+
+func (s *site) wantRenew(unless fleet.CAs, want string) {
+	s.Helper()
+	if got := s.renew(s.Context(), unless); !strings.HasPrefix(got, want) {
+		s.Errorf("got %s, want %s", got, want)
+	}
+}
