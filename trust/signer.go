@@ -78,6 +78,8 @@ func followVersion(ctx context.Context, stream object.Stream, yield func(*bundle
 			texts[event.Object.Name] = event.Object.Spec.TrustBundle
 		case event.Kind == listwatch.Deleted:
 			delete(texts, event.Object.Name)
+		default:
+			continue
 		}
 		if !listing && !yield(mergeByName(texts)) {
 			return false

@@ -4,6 +4,9 @@ package kube
 
 import (
 	"cmp"
+	"context"
+	"fmt"
+	"io"
 	"net/http"
 	"strconv"
 
@@ -48,6 +51,30 @@ func (t throttling) RoundTrip(request *http.Request) (*http.Response, error) {
 
 // WrappedRoundTripper lets client-go reach the transport to close idle connections.
 func (t throttling) WrappedRoundTripper() http.RoundTripper { return t.next }
+
+// Ping reports whether the API server answers. A refusal is an answer.
+func (c *Conn) Ping(ctx context.Context) error {
+	server, _, err := rest.DefaultServerUrlFor(c.config)
+	if err != nil {
+		return err
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, server.JoinPath("version").String(), nil)
+	if err != nil {
+		return err
+	}
+	response, err := c.client.Do(request)
+	if apierrors.IsTooManyRequests(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer func() { _ = response.Body.Close() }()
+	if response.StatusCode >= http.StatusInternalServerError {
+		return fmt.Errorf("status %d", response.StatusCode)
+	}
+	_, err = io.Copy(io.Discard, response.Body)
+	return err
+}
 
 // CloseIdle closes the connections that no request is using.
 func (c *Conn) CloseIdle() { utilnet.CloseIdleConnectionsFor(c.client.Transport) }

@@ -75,3 +75,12 @@ func TestRetryAfterReachesTheCaller(t *testing.T) {
 		}
 	}
 }
+
+func TestPingTakesARefusalForAnAnswer(t *testing.T) {
+	for code, answers := range map[int]bool{http.StatusOK: true, http.StatusForbidden: true, http.StatusTooManyRequests: true, http.StatusBadGateway: false} {
+		conn, seen := refusing(t, code)
+		if err := conn.Ping(t.Context()); (err == nil) != answers || <-seen != "GET /version " {
+			t.Errorf("%d gives %v", code, err)
+		}
+	}
+}

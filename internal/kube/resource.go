@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"io"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -28,6 +29,7 @@ type Resource[T, L runtime.Object] struct {
 	kind      Type[T, L]
 	namespace string
 	client    *rest.RESTClient
+	decoder   runtime.Decoder
 }
 
 // Codecs returns the serializers for this Type alone.
@@ -42,8 +44,8 @@ func (t Type[T, L]) Codecs() serializer.CodecFactory {
 
 // On returns a client. The namespace is empty for a cluster-wide Type.
 func (t Type[T, L]) On(conn *Conn, namespace string) (*Resource[T, L], error) {
-	config := rest.CopyConfig(conn.config)
-	config.GroupVersion, config.NegotiatedSerializer = new(t.Resource.GroupVersion()), t.Codecs().WithoutConversion()
+	config, codecs := rest.CopyConfig(conn.config), t.Codecs()
+	config.GroupVersion, config.NegotiatedSerializer = new(t.Resource.GroupVersion()), codecs.WithoutConversion()
 	config.APIPath = "/apis"
 	if t.Resource.Group == "" {
 		config.APIPath = "/api"
@@ -57,7 +59,7 @@ func (t Type[T, L]) On(conn *Conn, namespace string) (*Resource[T, L], error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Resource[T, L]{kind: t, namespace: namespace, client: client}, nil
+	return &Resource[T, L]{kind: t, namespace: namespace, client: client, decoder: codecs.UniversalDeserializer()}, nil
 }
 
 func (r *Resource[T, L]) request(base *rest.Request, options runtime.Object) *rest.Request {
@@ -77,6 +79,22 @@ func (r *Resource[T, L]) Get(ctx context.Context, name string, options metav1.Ge
 // List reads one page of objects.
 func (r *Resource[T, L]) List(ctx context.Context, options metav1.ListOptions) (L, error) {
 	return send(ctx, r.request(r.client.Get(), &options), r.kind.NewList())
+}
+
+// ListWithin is like List, but reads at most maxBytes. It returns the size of
+// the answer, which is above maxBytes if the page is too large to return.
+func (r *Resource[T, L]) ListWithin(ctx context.Context, options metav1.ListOptions, maxBytes int) (page L, size int, err error) {
+	body, err := r.request(r.client.Get(), &options).Stream(ctx)
+	if err != nil {
+		return page, 0, err
+	}
+	defer func() { _ = body.Close() }()
+	data, err := io.ReadAll(io.LimitReader(body, int64(maxBytes)+1))
+	if err != nil || len(data) > maxBytes {
+		return page, len(data), err
+	}
+	page = r.kind.NewList()
+	return page, len(data), runtime.DecodeInto(r.decoder, data, page)
 }
 
 // Watch streams changes.

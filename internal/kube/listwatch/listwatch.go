@@ -11,24 +11,20 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 
-	"github.com/certrotor/certrotor/internal/chance"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
-	"github.com/certrotor/certrotor/jitter"
 )
 
 const (
 	// RequestTimeout bounds any request but a watch, and the start of a watch.
 	RequestTimeout = 30 * time.Second
-	// A watch lasts between one and two times this long.
-	watchTimeout = 5 * time.Minute
 	// A watch that ends sooner than this is renewed only after a back-off.
 	healthyWatch = 5 * time.Second
-	pageSize     = 250
+	maxRetries   = 5
 )
 
 // An Object is a pointer to an API object.
@@ -62,6 +58,10 @@ const (
 	Put
 	// Deleted is an object in its last state.
 	Deleted
+	// Current says that a watch is open, so the events so far describe the present.
+	Current
+	// Interrupted follows Current when that watch ends. Changes go unseen until the next Current.
+	Interrupted
 )
 
 // An Event has an Object if its Kind is Put or Deleted. A listed object shares
@@ -85,38 +85,51 @@ type Stream[T Object, L List] struct {
 func (s Stream[T, L]) Events(ctx context.Context) iter.Seq2[Event[T], error] {
 	return func(yield func(Event[T], error) bool) {
 		c := cursor[T, L]{Stream: s, yield: yield}
-		for failures := 0; ; {
+		var backoff retry.Counter
+		for {
 			var err error
+			settle := settleTime
 			if c.After == "" {
-				err = c.list(ctx)
+				settle, err = c.list(ctx)
 			}
 			started := time.Now()
 			if err == nil {
-				err = c.watch(ctx)
+				err = c.watch(ctx, settle)
 			}
 			if errors.Is(err, errStopped) || ctx.Err() != nil {
 				return
 			}
-			failures++
-			if time.Since(started) >= healthyWatch {
-				failures = 0
+			if err != nil && !isOutdated(err) {
+				more := yield(Event[T]{}, err)
+				if !more {
+					return
+				}
 			}
-			outdated := apierrors.IsResourceExpired(err) || apierrors.IsGone(err)
-			if err != nil && !outdated && !yield(Event[T]{}, err) {
-				return
+			healthy := time.Since(started) >= healthyWatch
+			if healthy {
+				backoff.Reset()
 			}
-			routine := (err == nil || outdated) && failures <= 1
+			routine := (err == nil || isOutdated(err)) && backoff.Failures() == 0
+			var delay time.Duration
+			if !healthy || !routine {
+				delay = backoff.Fail()
+			}
 			// The server may have been rebuilt, and would keep silent about a version from its
 			// future. And client-go passes a broken connection off as a watch that ends at once.
 			if err != nil || !routine {
 				c.After = ""
 			}
-			if !routine && !wallclock.Sleep(ctx, max(jitter.APIBackoff().Delay(failures, chance.Fraction()), RetryAfter(err))) {
+			if !routine {
+				wallclock.Sleep(ctx, max(delay, RetryAfter(err)))
+			}
+			if ctx.Err() != nil {
 				return
 			}
 		}
 	}
 }
+
+func isOutdated(err error) bool { return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) }
 
 // RetryAfter returns the delay that the server asked for with err, up to ten minutes.
 func RetryAfter(err error) time.Duration {
@@ -129,6 +142,8 @@ var errStopped = errors.New("the reader stopped")
 type cursor[T Object, L List] struct {
 	Stream[T, L]
 	yield func(Event[T], error) bool
+	// paged is set once a list has taken several pages, and so is costly to repeat.
+	paged bool
 }
 
 func (c *cursor[T, L]) emit(event Event[T]) error {
@@ -146,76 +161,18 @@ func (c *cursor[T, L]) emitObject(kind Kind, object runtime.Object) error {
 	return c.emit(Event[T]{Kind: kind, Object: typed})
 }
 
-func (c *cursor[T, L]) list(ctx context.Context) error {
-	options := metav1.ListOptions{FieldSelector: c.FieldSelector, LabelSelector: c.LabelSelector, Limit: pageSize}
+// persist tries call again, a few times, where its failure would throw the pages of a list away.
+func (c *cursor[T, L]) persist(ctx context.Context, call func() error) error {
+	var backoff retry.Counter
 	for {
-		pageCtx, cancel := context.WithTimeout(ctx, RequestTimeout)
-		page, err := c.API.List(pageCtx, options)
-		cancel()
-		if err == nil && options.Continue == "" {
-			err = c.emit(Event[T]{Kind: Listing})
-		}
-		if err == nil {
-			err = meta.EachListItem(page, func(item runtime.Object) error { return c.emitObject(Put, item) })
-		}
-		if err != nil {
+		err := call()
+		final := isOutdated(err) || apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err)
+		if err == nil || final || !c.paged || backoff.Failures() == maxRetries {
 			return err
 		}
-		if options.Continue = page.GetContinue(); options.Continue == "" {
-			c.After = page.GetResourceVersion()
-			return c.emit(Event[T]{Kind: Listed})
-		}
-	}
-}
-
-// watch returns nil when the server ends the watch.
-func (c *cursor[T, L]) watch(ctx context.Context) error {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	silence := time.AfterFunc(RequestTimeout, func() { cancel(errors.New("the connection to the API server went silent")) })
-	defer silence.Stop()
-
-	timeout := watchTimeout + chance.UpTo(watchTimeout)
-	watcher, err := c.API.Watch(ctx, metav1.ListOptions{
-		FieldSelector: c.FieldSelector, LabelSelector: c.LabelSelector, ResourceVersion: c.After,
-		AllowWatchBookmarks: true, TimeoutSeconds: new(int64(timeout.Seconds())),
-	})
-	if err != nil {
+		wallclock.Sleep(ctx, max(backoff.Fail(), RetryAfter(err)))
 		if ctx.Err() != nil {
-			return context.Cause(ctx)
+			return err
 		}
-		return err
-	}
-	defer watcher.Stop()
-	silence.Reset(timeout + RequestTimeout)
-	for {
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case event, open := <-watcher.ResultChan():
-			if !open {
-				return context.Cause(ctx)
-			}
-			if err := c.handle(event); err != nil {
-				return err
-			}
-		}
-	}
-}
-
-func (c *cursor[T, L]) handle(event watch.Event) error {
-	if event.Type == watch.Error {
-		return apierrors.FromObject(event.Object)
-	}
-	if object, ok := event.Object.(T); ok {
-		c.After = object.GetResourceVersion()
-	}
-	switch event.Type {
-	case watch.Bookmark:
-		return nil
-	case watch.Deleted:
-		return c.emitObject(Deleted, event.Object)
-	default:
-		return c.emitObject(Put, event.Object)
 	}
 }

@@ -3,7 +3,6 @@ package listwatch_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -42,14 +41,7 @@ func TestListsOnceAndThenOnlyRenewsTheWatch(t *testing.T) {
 
 func TestPagesMakeOneList(t *testing.T) {
 	inTrace(t, func(tr *trace) {
-		page := func(options metav1.ListOptions) (*corev1.NodeList, error) {
-			list := &corev1.NodeList{Items: []corev1.Node{{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("page", options.Continue)}}}}
-			if list.ResourceVersion = "2"; options.Continue == "" && options.Limit > 0 {
-				list.Continue = "2"
-			}
-			return list, nil
-		}
-		tr.lists = append(tr.lists, page, page)
+		tr.lists = append(tr.lists, twoPages, twoPages)
 		tr.follow(stream{})
 		tr.want(0, "LIST [ +page LIST +page2 ] WATCH")
 	})

@@ -23,6 +23,7 @@ func (s Stream[T, L]) One(ctx context.Context) iter.Seq2[T, error] {
 				more = yield(absent, err)
 			case event.Kind == Listing:
 				found = false
+			case event.Kind == Current || event.Kind == Interrupted:
 			case event.Kind != Listed && ByName(event.Object.GetName()) != s.FieldSelector:
 				// client-go's fake clientset ignores field selectors.
 			case event.Kind == Put:

@@ -22,9 +22,10 @@ type stream = listwatch.Stream[*corev1.Node, *corev1.NodeList]
 // A trace is the API of a cluster with the Node "a". It records calls and events in one line.
 type trace struct {
 	*fake.Cluster
-	t     *testing.T
-	mu    sync.Mutex
-	words []string
+	t           *testing.T
+	mu          sync.Mutex
+	words       []string
+	showCurrent bool
 	// lists and watches stand in for the next calls.
 	lists   []func(metav1.ListOptions) (*corev1.NodeList, error)
 	watches []func(context.Context) (watch.Interface, error)
@@ -63,7 +64,8 @@ func (tr *trace) want(d time.Duration, want string) {
 }
 
 func (tr *trace) List(ctx context.Context, options metav1.ListOptions) (*corev1.NodeList, error) {
-	if tr.note("LIST"); len(tr.lists) == 0 {
+	tr.note("LIST")
+	if len(tr.lists) == 0 {
 		return tr.Nodes().List(ctx, options)
 	}
 	next := tr.lists[0]
@@ -72,7 +74,8 @@ func (tr *trace) List(ctx context.Context, options metav1.ListOptions) (*corev1.
 }
 
 func (tr *trace) Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-	if tr.note("WATCH"); len(tr.watches) == 0 {
+	tr.note("WATCH")
+	if len(tr.watches) == 0 {
 		return tr.Nodes().Watch(ctx, options)
 	}
 	next := tr.watches[0]
@@ -85,12 +88,12 @@ func (tr *trace) follow(s stream) {
 	s.API = tr
 	testrun.Start(tr.t, func(ctx context.Context) error {
 		for event, err := range s.Events(ctx) {
-			switch word := [...]string{"[", "]", "+", "-"}[event.Kind]; {
+			switch word := [...]string{"[", "]", "+", "-", "current", "interrupted"}[event.Kind]; {
 			case err != nil:
 				tr.note("!")
 			case event.Object != nil:
 				tr.note(word + event.Object.Name)
-			default:
+			case event.Kind < listwatch.Current || tr.showCurrent:
 				tr.note(word)
 			}
 		}
