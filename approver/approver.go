@@ -7,7 +7,10 @@
 // when the cause changes.
 //
 // A node writes its own status, so the lists in [Config] are the real guard.
-// docs/approver.md has the rules, the reasons and the threat model.
+//
+// With [Config.Hosts] it also decides kubelets' client requests, by each host's own key.
+//
+// docs/approver.md and docs/hosts.md have the rules, the reasons and the threat model.
 package approver
 
 import (
@@ -18,12 +21,12 @@ import (
 	"sync/atomic"
 )
 
-// An Approver watches requests and Nodes, and makes no API read for a request.
+// An Approver watches requests and Nodes, and makes no API read for a usual request.
 // Any number with the same Config may run at once: only one verdict is written.
 type Approver struct {
 	config  Config
 	policy  *policy
-	ledger  *ledger
+	stats   *stats
 	running atomic.Bool
 }
 
@@ -31,6 +34,9 @@ type Approver struct {
 func New(config Config) (*Approver, error) {
 	if config.Requests == nil || config.Nodes == nil {
 		return nil, errors.New("an approver needs clients for Requests and Nodes")
+	}
+	if h := config.Hosts; h != nil && (h.Pins == nil || h.Revocations == nil || h.Namespaces == nil) {
+		return nil, errors.New("an approver with Hosts needs clients for Pins, Revocations and Namespaces")
 	}
 	policy, err := newPolicy(config)
 	if err != nil {
@@ -40,20 +46,21 @@ func New(config Config) (*Approver, error) {
 		return nil, errors.New("an approver must know the API server's Service IP: set Services, or put that IP in Reserved")
 	}
 	config.Logger = cmp.Or(config.Logger, slog.Default())
-	return &Approver{config: config, policy: policy, ledger: newLedger()}, nil
+	return &Approver{config: config, policy: policy, stats: newStats(config.Hosts != nil)}, nil
 }
 
 // Run judges requests until ctx ends, and then returns nil. It retries after
 // every error of the API; the log and [Approver.Status] report those.
 func (a *Approver) Run(ctx context.Context) error {
-	if !a.running.CompareAndSwap(false, true) {
+	wasRunning := a.running.Swap(true)
+	if wasRunning {
 		return errors.New("the approver is already running")
 	}
 	defer a.running.Store(false)
-	defer a.ledger.stop()
+	defer a.stats.stop()
 	newLoop(a).run(ctx)
 	return nil
 }
 
 // Status returns a snapshot. It is safe to call at any time, from any goroutine.
-func (a *Approver) Status() Status { return a.ledger.snapshot() }
+func (a *Approver) Status() Status { return a.stats.snapshot() }

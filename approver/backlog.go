@@ -4,54 +4,44 @@ import (
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
-
-	"github.com/certrotor/certrotor/internal/chance"
-	"github.com/certrotor/certrotor/jitter"
 )
-
-// retryTick is how often delayed requests are checked for being due.
-const retryTick = 250 * time.Millisecond
-
-type phase int
 
 const (
-	idle    phase = iota // until a Node changes
-	queued               // for a verdict
-	busy                 // with a write or a lookup
-	delayed              // until a back-off ends
-	settled              // for good, on a verdict that is not to be written
-	gone                 // from the backlog
+	// retryTick is how often requests are checked for being due.
+	retryTick = 250 * time.Millisecond
+	// Of a node with more requests than this, one change has each judged again only after wakePause for each.
+	manyRequests = 100
+	wakePause    = time.Millisecond
 )
-
-// A request is a signing request that nobody has decided.
-type request struct {
-	claim
-	// object is replaced, never modified, so a write in flight can share it.
-	object   *certv1.CertificateSigningRequest
-	phase    phase
-	failures int
-	// answers serve for the next verdict only.
-	answers []answer
-	// reported is the last cause in the log.
-	reported cause
-}
 
 // A backlog holds the undecided requests, and knows which to judge next.
 type backlog struct {
-	byName map[string]*request
+	byKey  map[requestKey]*request
 	byNode map[string]map[*request]bool
-	queue  []*request
-	due    map[*request]time.Time
-	// alarm is nil unless a request is delayed. When it fires, call wakeDue.
+	// usage is the memory that each requester's requests take.
+	usage map[string]int
+	queue fairQueue
+	// owner says whose turn in the queue a request takes.
+	owner func(*request) string
+	due   map[*request]time.Time
+	// alarm is nil unless a request is due at some time. When it fires, call wakeDue.
 	alarm <-chan time.Time
 }
 
-func newBacklog() *backlog {
-	return &backlog{byName: map[string]*request{}, byNode: map[string]map[*request]bool{}, due: map[*request]time.Time{}}
+func newBacklog(owner func(*request) string) *backlog {
+	return &backlog{
+		byKey: map[requestKey]*request{}, byNode: map[string]map[*request]bool{}, usage: map[string]int{},
+		queue: fairQueue{byOwner: map[string][]*request{}}, owner: owner, due: map[*request]time.Time{},
+	}
 }
 
 func (b *backlog) add(r *request) {
-	b.byName[r.object.Name] = r
+	if b.usage[r.requester]+r.size() > quotaBytes {
+		r.exceedQuota()
+	}
+	r.charge = r.size()
+	b.usage[r.requester] += r.charge
+	b.byKey[keyOf(r.object)] = r
 	if b.byNode[r.node] == nil {
 		b.byNode[r.node] = map[*request]bool{}
 	}
@@ -61,9 +51,14 @@ func (b *backlog) add(r *request) {
 
 func (b *backlog) remove(r *request) {
 	r.phase = gone
-	delete(b.byName, r.object.Name)
+	delete(b.byKey, keyOf(r.object))
 	delete(b.due, r)
-	if delete(b.byNode[r.node], r); len(b.byNode[r.node]) == 0 {
+	b.usage[r.requester] -= r.charge
+	if b.usage[r.requester] == 0 {
+		delete(b.usage, r.requester)
+	}
+	delete(b.byNode[r.node], r)
+	if len(b.byNode[r.node]) == 0 {
 		delete(b.byNode, r.node)
 	}
 }
@@ -71,13 +66,14 @@ func (b *backlog) remove(r *request) {
 func (b *backlog) enqueue(r *request) {
 	delete(b.due, r)
 	r.phase = queued
-	b.queue = append(b.queue, r)
+	b.queue.push(b.owner(r), r)
 }
 
-// next returns the request that has been queued longest, now idle, or nil.
+// next returns the request whose turn it is, now idle, or nil.
 func (b *backlog) next() *request {
-	for len(b.queue) > 0 {
-		if r := shift(&b.queue); r.phase == queued {
+	for !b.queue.isEmpty() {
+		r := b.queue.pop()
+		if r.phase == queued {
 			r.phase = idle
 			return r
 		}
@@ -89,21 +85,34 @@ func (b *backlog) next() *request {
 // cannot drive writes or lookups by changing its status.
 func (b *backlog) wake(nodes ...string) {
 	for _, node := range nodes {
-		for r := range b.byNode[node] {
-			if r.phase == idle {
+		requests := b.byNode[node]
+		later := time.Now().Add(time.Duration(len(requests)) * wakePause)
+		for r := range requests {
+			switch {
+			case r.phase != idle:
+			case len(requests) > manyRequests:
+				b.wakeAt(r, later)
+			default:
 				b.enqueue(r)
 			}
 		}
 	}
 }
 
-func (b *backlog) backOff(r *request, atLeast time.Duration) {
-	r.phase = delayed
-	r.failures++
-	b.due[r] = time.Now().Add(max(atLeast, jitter.APIBackoff().Delay(r.failures, chance.Fraction())))
+// wakeAt queues r at this time, unless something does so earlier.
+func (b *backlog) wakeAt(r *request, at time.Time) {
+	if due, isDue := b.due[r]; !isDue || at.Before(due) {
+		b.due[r] = at
+	}
 	if b.alarm == nil {
 		b.alarm = time.After(retryTick)
 	}
+}
+
+func (b *backlog) backOff(r *request, atLeast time.Duration) {
+	r.phase = delayed
+	delay := max(atLeast, r.backoff.Fail())
+	b.wakeAt(r, time.Now().Add(delay))
 }
 
 func (b *backlog) wakeDue(now time.Time) {
@@ -112,15 +121,15 @@ func (b *backlog) wakeDue(now time.Time) {
 			b.enqueue(r)
 		}
 	}
-	if b.alarm = nil; len(b.due) > 0 {
+	b.alarm = nil
+	if len(b.due) > 0 {
 		b.alarm = time.After(retryTick)
 	}
 }
 
-// shift takes the first request, and leaves no reference to it behind.
-func shift(queue *[]*request) *request {
-	first := (*queue)[0]
-	(*queue)[0] = nil
-	*queue = (*queue)[1:]
-	return first
+// A requestKey has the signer, because each signer has a watch of its own, and a name can pass between them.
+type requestKey struct{ signer, name string }
+
+func keyOf(object *certv1.CertificateSigningRequest) requestKey {
+	return requestKey{object.Spec.SignerName, object.Name}
 }

@@ -1,11 +1,9 @@
 package approver
 
 import (
-	"cmp"
 	"crypto/x509"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
@@ -21,47 +19,31 @@ const (
 
 // A claim is what a request asks for. It has a fault if no state of the cluster can justify it.
 type claim struct {
-	node      string
+	node  string
+	fault *verdict
+	// A sound claim has addresses if it is for a serving certificate, and else a host.
 	addresses []names.Address
-	fault     *verdict
+	host      *hostClaim
 }
 
 // inspect applies the rules that need the request alone.
-func (p *policy) inspect(spec certv1.CertificateSigningRequestSpec) claim {
-	node, isNode := strings.CutPrefix(spec.Username, nodeUserPrefix)
-	if !isNode || node == "" || len(node) > maxNodeName || !slices.Contains(spec.Groups, nodesGroup) {
-		return claim{fault: denial(wrongRequester, "the requester "+quote(spec.Username)+
-			" is not a node; ask as system:node:NAME in the group system:nodes, with the node's client certificate")}
+func (p *policy) inspect(object *certv1.CertificateSigningRequest) claim {
+	if object.Spec.SignerName == certv1.KubeAPIServerClientKubeletSignerName {
+		return p.inspectClient(object)
 	}
-	request, fault := parseRequest(spec.Request)
-	if fault != nil {
-		return claim{node: node, fault: fault}
-	}
-	addresses, nameFault := requestedAddresses(request)
-	return claim{node: node, addresses: addresses, fault: cmp.Or(
-		checkSubject(request, spec.Username),
-		checkUsages(spec.Usages),
-		p.checkLifetime(spec.ExpirationSeconds),
-		checkExtensions(request),
-		nameFault,
-		p.checkAllowed(node, addresses...),
-	)}
+	return p.inspectServing(object.Spec)
 }
 
-func checkSubject(request *x509.CertificateRequest, user string) *verdict {
-	switch subject := request.Subject; {
-	case subject.CommonName != user:
-		return denial(wrongRequester, "the requester "+quote(user)+" asks for the common name "+quote(subject.CommonName)+
-			"; a node may ask only for itself")
-	case !slices.Equal(subject.Organization, []string{nodesGroup}) || len(subject.Names) != 2:
+func checkSubject(request *x509.CertificateRequest) *verdict {
+	if subject := request.Subject; !slices.Equal(subject.Organization, []string{nodesGroup}) || len(subject.Names) != 2 {
 		return denial(wrongSubject, "the subject must hold O=system:nodes, one CN and nothing else")
 	}
 	return nil
 }
 
-func checkUsages(usages []certv1.KeyUsage) *verdict {
-	const rule = "; ask for digital signature and server auth, and at most key encipherment besides"
-	required := []certv1.KeyUsage{certv1.UsageDigitalSignature, certv1.UsageServerAuth}
+func checkUsages(usages []certv1.KeyUsage, purpose certv1.KeyUsage) *verdict {
+	rule := "; ask for digital signature and " + string(purpose) + ", and at most key encipherment besides"
+	required := []certv1.KeyUsage{certv1.UsageDigitalSignature, purpose}
 	for _, usage := range usages {
 		if usage != certv1.UsageKeyEncipherment && !slices.Contains(required, usage) {
 			return denial(wrongUsages, "the usage "+quote(string(usage))+" is not allowed"+rule)
@@ -84,29 +66,4 @@ func (p *policy) checkLifetime(seconds *int32) *verdict {
 			lifetime, minLifetime, p.maxLifetime))
 	}
 	return nil
-}
-
-func requestedAddresses(request *x509.CertificateRequest) ([]names.Address, *verdict) {
-	var addresses []names.Address
-	for _, text := range request.DNSNames {
-		name, err := names.HostName(text)
-		switch {
-		case strings.Contains(text, "*"):
-			return nil, denial(invalidName, quote(text)+" is a wildcard; ask for each name of the node")
-		case err != nil:
-			return nil, denial(invalidName, quote(text)+" is not a valid DNS name; correct it, or ask for an IP as an IP")
-		}
-		addresses = append(addresses, names.Address{DNS: name})
-	}
-	for _, ip := range request.IPAddresses {
-		address, err := names.ParseAddress(ip.String())
-		if err != nil {
-			return nil, denial(invalidName, ip.String()+" is not the address of one host; leave it out")
-		}
-		addresses = append(addresses, address)
-	}
-	if len(addresses) == 0 {
-		return nil, denial(invalidName, "the request has no DNS name and no IP; ask for the addresses in the Node's status")
-	}
-	return addresses, nil
 }

@@ -24,6 +24,12 @@ type Config struct {
 	// Nothing is judged until it is known. Services may be nil only if Reserved
 	// holds that IP.
 	Services ServiceClient
+	// Ping, if set, is called every five seconds, and nothing is judged while it
+	// fails. It should make a cheap request, such as for /version. Without it, an
+	// API server that hangs goes unnoticed until the connection times out.
+	Ping func(context.Context) error
+	// Hosts, if set, has client requests decided too.
+	Hosts *Hosts
 
 	// AllowCIDRs holds the ranges of the IPs that may be approved. It is required.
 	AllowCIDRs []netip.Prefix

@@ -5,6 +5,8 @@ import (
 	"crypto/x509/pkix"
 	"encoding/asn1"
 	"slices"
+
+	certv1 "k8s.io/api/certificates/v1"
 )
 
 const (
@@ -15,26 +17,34 @@ const (
 	oidBasicConstraints = "2.5.29.19"
 	oidExtendedKeyUsage = "2.5.29.37"
 	oidServerAuth       = "1.3.6.1.5.5.7.3.1"
+	oidClientAuth       = "1.3.6.1.5.5.7.3.2"
 )
 
-// checkExtensions denies whatever goes beyond serving TLS. The built-in signer
+// checkExtensions denies whatever goes beyond the purpose. The built-in signer
 // copies no extension, but another signer may, and may read what crypto/x509 skips.
-func checkExtensions(request *x509.CertificateRequest) *verdict {
+func checkExtensions(request *x509.CertificateRequest, purpose certv1.KeyUsage) *verdict {
 	if !hasOnlyExtensionRequest(request) {
 		return denial(wrongExtension, "the request has an attribute besides one list of extensions, such as a challenge password; leave it out")
 	}
 	for _, extension := range request.Extensions {
-		if fault := checkExtension(extension); fault != nil {
+		if fault := checkExtension(extension, purpose); fault != nil {
 			return fault
 		}
 	}
 	return nil
 }
 
-func checkExtension(extension pkix.Extension) *verdict {
+func checkExtension(extension pkix.Extension, purpose certv1.KeyUsage) *verdict {
+	purposeID := oidServerAuth
+	if purpose == certv1.UsageClientAuth {
+		purposeID = oidClientAuth
+	}
 	switch id := extension.Id.String(); id {
 	case oidSubjectKeyID:
 	case oidSubjectAltName:
+		if purpose == certv1.UsageClientAuth {
+			return denial(invalidName, "a node's client certificate has no names besides its subject; leave them out")
+		}
 		if list, ok := decode[[]asn1.RawValue](extension.Value); !ok || slices.ContainsFunc(list, isNeitherDNSNorIP) {
 			return denial(invalidName, "the request has an email address, a URI or another kind of name; ask only for DNS names and IPs")
 		}
@@ -43,12 +53,12 @@ func checkExtension(extension pkix.Extension) *verdict {
 			return denial(wrongExtension, "the request is for a CA certificate; leave out its basic constraints")
 		}
 	case oidKeyUsage:
-		if bits, ok := decode[asn1.BitString](extension.Value); !ok || exceedsServing(bits) {
+		if bits, ok := decode[asn1.BitString](extension.Value); !ok || exceedsTLS(bits) {
 			return denial(wrongUsages, "the key usage extension may hold only digital signature and key encipherment")
 		}
 	case oidExtendedKeyUsage:
-		if usages, ok := decode[[]asn1.ObjectIdentifier](extension.Value); !ok || len(usages) != 1 || usages[0].String() != oidServerAuth {
-			return denial(wrongUsages, "the extended key usage extension may hold only server auth")
+		if usages, ok := decode[[]asn1.ObjectIdentifier](extension.Value); !ok || len(usages) != 1 || usages[0].String() != purposeID {
+			return denial(wrongUsages, "the extended key usage extension may hold only "+string(purpose))
 		}
 	default:
 		return denial(wrongExtension, "the request has the extension "+quote(id)+"; leave it out")
@@ -85,7 +95,7 @@ func isNeitherDNSNorIP(name asn1.RawValue) bool {
 	return name.Class != asn1.ClassContextSpecific || name.IsCompound || name.Tag != dnsTag && name.Tag != ipTag
 }
 
-func exceedsServing(usages asn1.BitString) bool {
+func exceedsTLS(usages asn1.BitString) bool {
 	const digitalSignature, keyEncipherment = 0, 2
 	for bit := range usages.BitLength {
 		if usages.At(bit) == 1 && bit != digitalSignature && bit != keyEncipherment {

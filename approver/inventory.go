@@ -7,20 +7,52 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/names"
 )
 
-// An inventory is all that a verdict needs of the cluster: who lists which address.
+// An inventory is all that a verdict needs of the cluster: who lists which address, and who has which key.
 type inventory struct {
 	addresses map[string][]names.Address
 	// listers nearly always has one node for an address, where a set would take ten times the memory.
 	listers map[names.Address][]string
 	// serviceIPs only grows: running pods go on using a former Service IP.
 	serviceIPs []netip.Addr
+
+	id      string
+	pins    map[string]storedPin
+	revoked map[string]pin.Revocation
+	// keyHolders has a host for each pinned fingerprint, and for each that is being pinned.
+	keyHolders map[string]string
+}
+
+type storedPin struct {
+	pin.Pin
+	resourceVersion string
 }
 
 func newInventory() *inventory {
-	return &inventory{addresses: map[string][]names.Address{}, listers: map[names.Address][]string{}}
+	return &inventory{
+		addresses: map[string][]names.Address{}, listers: map[names.Address][]string{},
+		pins: map[string]storedPin{}, keyHolders: map[string]string{},
+	}
+}
+
+func (v *inventory) putPin(host string, stored storedPin) {
+	v.removePin(host)
+	v.pins[host] = stored
+	for _, fingerprint := range stored.Fingerprints {
+		v.keyHolders[fingerprint] = host
+	}
+}
+
+func (v *inventory) removePin(host string) {
+	for _, fingerprint := range v.pins[host].Fingerprints {
+		if v.keyHolders[fingerprint] == host {
+			delete(v.keyHolders, fingerprint)
+		}
+	}
+	delete(v.pins, host)
 }
 
 func (v *inventory) has(node string) bool {

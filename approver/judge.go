@@ -18,13 +18,19 @@ type answer struct {
 
 // judge gives the verdict on a claim, for one state of the cluster and of DNS.
 func (p *policy) judge(c claim, cluster *inventory, answers []answer) *verdict {
-	if c.fault != nil {
+	_, isRevoked := cluster.revoked[c.node]
+	switch {
+	case c.fault != nil:
 		return c.fault
+	case c.host != nil:
+		return p.judgeClient(c.node, c.host, cluster)
+	case isRevoked:
+		return revokedVerdict(c.node)
 	}
 	return cmp.Or(
 		checkOwnership(cluster, c.node, c.addresses...),
 		p.checkAnswers(cluster, c.node, answers),
-		&verdict{approve, cause{reason: nodeOwnsNames}, "every name is allowed, and listed by Node " + quote(c.node) + " alone"},
+		approval(nodeOwnsNames, "every name is allowed, and listed by Node "+quote(c.node)+" alone"),
 	)
 }
 

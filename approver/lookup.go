@@ -61,7 +61,8 @@ func resolve(ctx context.Context, resolver Resolver, addresses []names.Address) 
 		ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 		ips, err := resolver.LookupNetIP(ctx, "ip", address.DNS)
 		cancel()
-		if answers = append(answers, answer{address.DNS, ips, err}); err != nil {
+		answers = append(answers, answer{address.DNS, ips, err})
+		if err != nil {
 			break
 		}
 	}

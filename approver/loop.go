@@ -3,9 +3,15 @@ package approver
 import (
 	"cmp"
 	"context"
-	"errors"
+	"slices"
 	"sync"
+	"time"
+
+	certv1 "k8s.io/api/certificates/v1"
 )
+
+// verdictsPerTurn is how many requests are judged before the loop reads its next change.
+const verdictsPerTurn = 32
 
 // A loop is the state of one Run. One goroutine owns it. The others, which do
 // all the I/O, hand their results to it with post.
@@ -17,45 +23,79 @@ type loop struct {
 	cluster *inventory
 	backlog *backlog
 	// Each of these says why a source cannot be relied on, or is nil.
-	nodesErr, requestsErr, serviceErr error
+	sourceErrs []error
 
-	writes  int
-	lookups lookups
+	writes   int
+	lookups  lookups
+	expiries expiries
+	// sawBypass is set once kube-controller-manager has approved a client request from after the start.
+	sawBypass bool
+	started   time.Time
 }
 
 func newLoop(a *Approver) *loop {
-	return &loop{
-		Approver: a, changes: make(chan func()), cluster: newInventory(), backlog: newBacklog(),
-		nodesErr: errListing("Nodes"), requestsErr: errListing("signing requests"),
-		lookups: lookups{nodes: map[string]bool{}},
+	l := &loop{
+		Approver: a, changes: make(chan func()), cluster: newInventory(), started: time.Now(),
+		lookups: lookups{nodes: map[string]bool{}}, expiries: expiries{unrecorded: map[string]time.Time{}},
+	}
+	l.backlog = newBacklog(l.ownerOf)
+	return l
+}
+
+// ownerOf goes by what is authenticated. Hosts share a credential, so one that proves its pin gets a turn of its own.
+func (l *loop) ownerOf(r *request) string {
+	if r.fault == nil && r.host != nil && slices.Contains(l.cluster.pins[r.node].Fingerprints, r.host.fingerprint) {
+		return nodeUserPrefix + r.node
+	}
+	return r.requester
+}
+
+func (l *loop) startSources(ctx context.Context) {
+	if l.config.Ping != nil {
+		l.followPings(ctx)
+	}
+	l.followNodes(ctx)
+	l.followRequests(ctx, certv1.KubeletServingSignerName)
+	if l.config.Services != nil {
+		l.followService(ctx)
+	}
+	if l.config.Hosts != nil {
+		l.followRequests(ctx, certv1.KubeAPIServerClientKubeletSignerName)
+		l.followPins(ctx)
+		l.followRevocations(ctx)
+		l.readClusterID(ctx)
 	}
 }
 
 func (l *loop) run(ctx context.Context) {
 	defer l.helpers.Wait()
-	if l.config.Services != nil {
-		l.serviceErr = errors.New("still reading the API server's Service IP")
-		l.helpers.Go(func() { l.followService(ctx) })
-	}
-	l.helpers.Go(func() { l.followNodes(ctx) })
-	l.helpers.Go(func() { l.followRequests(ctx) })
-	for wasReady := false; ctx.Err() == nil; {
+	l.startSources(ctx)
+	always := make(chan struct{})
+	close(always)
+	var lastErr error
+	for ctx.Err() == nil {
 		// An incomplete or outdated picture could hide the Node that owns a name.
-		err := cmp.Or(l.nodesErr, l.requestsErr, l.serviceErr)
-		l.ledger.setCluster(len(l.cluster.addresses), err)
+		err := cmp.Or(l.sourceErrs...)
+		l.stats.setCluster(len(l.cluster.addresses), len(l.cluster.pins), err)
+		var more <-chan struct{}
 		if err == nil {
-			if !wasReady {
-				l.config.Logger.Info("judging requests", "nodes", len(l.cluster.addresses), "pending", len(l.backlog.byName))
+			if unlessRoutine(lastErr) != nil {
+				l.config.Logger.Info("judging requests", "nodes", len(l.cluster.addresses), "pending", len(l.backlog.byKey))
 			}
 			l.judgeQueued(ctx)
 			l.startLookups(ctx)
+			l.startRecording(ctx)
+			if l.canJudge() {
+				more = always
+			}
 		}
-		wasReady = err == nil
+		lastErr = err
 		select {
 		case change := <-l.changes:
 			change()
 		case now := <-l.backlog.alarm:
 			l.backlog.wakeDue(now)
+		case <-more:
 		case <-ctx.Done():
 		}
 	}
@@ -69,58 +109,21 @@ func (l *loop) post(ctx context.Context, change func()) {
 	}
 }
 
-// judgeQueued stops while no write could start, so that a verdict never grows old in a queue.
-func (l *loop) judgeQueued(ctx context.Context) {
-	for l.writes < maxWrites {
-		r := l.backlog.next()
-		if r == nil {
-			return
-		}
-		answers := r.answers
-		r.answers = nil
-		switch v := l.policy.judge(r.claim, l.cluster, answers); {
-		case v.action == wait:
-			l.report(r, v)
-			// DNS sends no event when a record changes.
-			if v.reason == lookupFailed || v.reason == lookupMismatch {
-				l.backlog.backOff(r, 0)
-			}
-		case v.action == approve && answers == nil && l.needsLookup(r):
-			l.lookups.add(r)
-		case l.config.DryRun || v.action == deny && l.config.NeverDeny:
-			r.phase = settled
-			l.report(r, v)
-		default:
-			l.startWrite(ctx, r, v)
-		}
-	}
-}
+// canJudge is false while no write could start, so that a verdict never grows old in a queue.
+func (l *loop) canJudge() bool { return l.writes < maxWrites && !l.backlog.queue.isEmpty() }
 
-// report logs and counts a verdict, unless it repeats the request's last one.
-func (l *loop) report(r *request, v *verdict) {
-	if r.reported == v.cause {
-		return
-	}
-	r.reported = v.cause
-	l.ledger.count(r, v)
-	log := l.config.Logger.With("request", r.object.Name, "node", r.node, "reason", string(v.reason), "detail", v.message)
-	switch {
-	case v.action == wait:
-		log.Info("waiting")
-	case v.action == approve && r.phase == settled:
-		log.Info("would approve")
-	case v.action == approve:
-		log.Info("approved")
-	case r.phase == settled:
-		log.Warn("would deny")
-	default:
-		log.Warn("denied")
+func (l *loop) judgeQueued(ctx context.Context) {
+	for n := 0; n < verdictsPerTurn && l.canJudge(); n++ {
+		r := l.backlog.next()
+		if r != nil {
+			l.act(ctx, r)
+		}
 	}
 }
 
 func (l *loop) forget(r *request) {
 	if r != nil && r.phase != gone {
 		l.backlog.remove(r)
-		l.ledger.close(r)
+		l.stats.close(r)
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -21,6 +22,9 @@ type policy struct {
 	patterns    []pattern
 	reserved    []names.Address
 	maxLifetime time.Duration
+
+	firstUse      bool
+	plainKubelets *regexp.Regexp
 }
 
 func newPolicy(config Config) (*policy, error) {
@@ -53,13 +57,30 @@ func newPolicy(config Config) (*policy, error) {
 		}
 		p.reserved = append(p.reserved, address)
 	}
+	if config.Hosts != nil {
+		return p, p.allowHosts(*config.Hosts)
+	}
 	return p, nil
+}
+
+func (p *policy) allowHosts(hosts Hosts) (err error) {
+	p.firstUse = hosts.FirstUse
+	if hosts.PlainKubelets == "" {
+		return nil
+	}
+	names := pattern(hosts.PlainKubelets)
+	if err := names.check(); err != nil {
+		return fmt.Errorf("the pattern for plain kubelets, %#q: %w", names, err)
+	}
+	p.plainKubelets, err = names.compile("")
+	return err
 }
 
 // unmapPrefix spells a range of IPv4-mapped addresses as IPv4, as addresses are.
 func unmapPrefix(prefix netip.Prefix) netip.Prefix {
 	const mappingBits = 96
-	if prefix = prefix.Masked(); prefix.Addr().Is4In6() {
+	prefix = prefix.Masked()
+	if prefix.Addr().Is4In6() {
 		return netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-mappingBits)
 	}
 	return prefix

@@ -91,7 +91,7 @@ func (s *scene) observe(call fake.Call) error {
 	return s.fault(text)
 }
 
-// fail answers calls that start with prefix, such as "update" or "list nodes", with err. A nil err mends them.
+// fail answers calls that start with prefix, such as "update" or "list nodes", with err. A nil err ends that.
 func (s *scene) fail(prefix string, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -139,10 +139,15 @@ func pass(d time.Duration) {
 	synctest.Wait()
 }
 
-func (s *scene) conditions(name string) []certv1.CertificateSigningRequestCondition {
+func (s *scene) allConditions(name string) []certv1.CertificateSigningRequestCondition {
 	synctest.Wait()
 	requests := s.Requests()
 	return requests[slices.IndexFunc(requests, func(r *certv1.CertificateSigningRequest) bool { return r.Name == name })].Status.Conditions
+}
+
+// conditions leaves out the one that tells why a request waits.
+func (s *scene) conditions(name string) []certv1.CertificateSigningRequestCondition {
+	return slices.DeleteFunc(s.allConditions(name), func(c certv1.CertificateSigningRequestCondition) bool { return c.Type == "Waiting" })
 }
 
 // want compares a request's conditions, each as "Type Reason".

@@ -3,7 +3,6 @@ package approver
 import (
 	"context"
 	"errors"
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -18,31 +17,32 @@ const apiServerService = "kubernetes"
 // an error nor the loss of the Service holds up a verdict.
 func (l *loop) followService(ctx context.Context) {
 	stream := listwatch.Stream[*corev1.Service, *corev1.ServiceList]{API: l.config.Services, FieldSelector: listwatch.ByName(apiServerService)}
-	known := false
-	for service, err := range stream.One(ctx) {
-		ips := clusterIPs(service)
-		switch {
-		case err != nil:
-			err = l.warnOfRead("the Service default/kubernetes", err)
-		case len(ips) == 0:
-			err = errors.New("the Service default/kubernetes is missing or has no IP; the API server creates it")
-			l.config.Logger.Warn("the API server's Service IP is not published", "error", err)
-		default:
-			known = true
-			l.post(ctx, func() { l.reserveServiceIPs(ips) })
+	l.startSource(ctx, errors.New("still reading the API server's Service IP"), func(setErr func(error)) {
+		known := false
+		for service, err := range stream.One(ctx) {
+			ips := clusterIPs(service)
+			switch {
+			case err != nil:
+				err = l.warnOfRead("the Service default/kubernetes", err)
+			case len(ips) == 0:
+				err = errors.New("the Service default/kubernetes is missing or has no IP; the API server creates it")
+				l.config.Logger.Warn("the API server's Service IP is not published", "error", err)
+			default:
+				l.post(ctx, func() { l.reserveServiceIPs(ips) })
+			}
+			if !known {
+				setErr(err)
+			}
+			known = known || err == nil
 		}
-		if !known {
-			l.post(ctx, func() { l.serviceErr = err })
-		}
-	}
+	})
 }
 
 func (l *loop) reserveServiceIPs(ips []netip.Addr) {
-	l.serviceErr = nil
 	for _, ip := range ips {
 		if !slices.Contains(l.cluster.serviceIPs, ip) {
 			l.cluster.serviceIPs = append(l.cluster.serviceIPs, ip)
-			l.backlog.wake(slices.Collect(maps.Keys(l.backlog.byNode))...)
+			l.wakeAll()
 		}
 	}
 }

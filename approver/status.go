@@ -5,48 +5,32 @@ import (
 	"maps"
 	"sync"
 	"time"
+
+	"github.com/certrotor/certrotor/internal/approverstatus"
 )
 
-// Status is a snapshot of an [Approver]. Its maps have a key for every reason,
-// such as NameNotAllowed or NodeNotFound, and belong to the caller.
-type Status struct {
-	// Err says why nothing is being judged. It is nil when the approver is ready.
-	Err error
-	// Nodes is the number of Nodes in the cluster.
-	Nodes int
-	// Pending is the number of requests that nobody has decided, and
-	// OldestPending is when the oldest was created, or zero.
-	Pending       int
-	OldestPending time.Time
-	// Waiting counts the pending requests whose last verdict is to wait.
-	Waiting map[string]int
+// Status is a snapshot of an [Approver]: Err, which is nil when it is ready, and its counts by reason.
+type Status = approverstatus.Status
 
-	// Approvals and Denials count the verdicts that this approver wrote, or
-	// withheld under DryRun or NeverDeny.
-	Approvals uint64
-	Denials   map[string]uint64
-	// Waits counts each time that a request began to wait, or to wait for something else.
-	Waits map[string]uint64
-	// WriteFailures counts failed writes of a verdict. Losing to another replica is not one.
-	WriteFailures uint64
-}
-
-// A ledger is the part of the loop's state that other goroutines may read.
-type ledger struct {
+// stats is the part of the loop's state that other goroutines may read.
+type stats struct {
 	mu      sync.Mutex
 	totals  Status
-	pending map[*request]entry
+	pending map[*request]pendingEntry
 }
 
-type entry struct {
+type pendingEntry struct {
 	created    time.Time
 	waitingFor reason
 }
 
-func newLedger() *ledger {
-	l := &ledger{totals: Status{Denials: zeros[uint64](denialReasons()), Waits: zeros[uint64](waitReasons())}}
-	l.stop()
-	return l
+func newStats(withHosts bool) *stats {
+	s := &stats{totals: Status{
+		ClientApprovals: zeros[uint64](reasonsFor(approve, withHosts)), Denials: zeros[uint64](reasonsFor(deny, withHosts)),
+		Waits: zeros[uint64](reasonsFor(wait, withHosts)), Waiting: zeros[int](reasonsFor(wait, withHosts)),
+	}}
+	s.stop()
+	return s
 }
 
 func zeros[N int | uint64](reasons []reason) map[string]N {
@@ -57,54 +41,59 @@ func zeros[N int | uint64](reasons []reason) map[string]N {
 	return counts
 }
 
-func (l *ledger) locked(change func()) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+func (s *stats) locked(change func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	change()
 }
 
-func (l *ledger) stop() {
-	l.setCluster(0, errors.New("the approver is not running"))
-	l.locked(func() { l.pending = map[*request]entry{} })
+func (s *stats) stop() {
+	s.setCluster(0, 0, errors.New("the approver is not running"))
+	s.locked(func() { s.pending = map[*request]pendingEntry{} })
 }
 
-func (l *ledger) setCluster(nodes int, err error) {
-	l.locked(func() { l.totals.Nodes, l.totals.Err = nodes, err })
+func (s *stats) setCluster(nodes, pins int, err error) {
+	s.locked(func() { s.totals.Nodes, s.totals.Pins, s.totals.Err = nodes, pins, err })
 }
 
-func (l *ledger) open(r *request) {
-	l.locked(func() { l.pending[r] = entry{created: r.object.CreationTimestamp.Time} })
+func (s *stats) open(r *request) {
+	s.locked(func() { s.pending[r] = pendingEntry{created: r.object.CreationTimestamp.Time} })
 }
 
-func (l *ledger) close(r *request) { l.locked(func() { delete(l.pending, r) }) }
+func (s *stats) close(r *request) { s.locked(func() { delete(s.pending, r) }) }
 
-func (l *ledger) countWriteFailure() { l.locked(func() { l.totals.WriteFailures++ }) }
+func (s *stats) countWriteFailure() { s.locked(func() { s.totals.WriteFailures++ }) }
 
-func (l *ledger) count(r *request, v *verdict) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+func (s *stats) count(r *request, v *verdict) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	var waitingFor reason
-	switch v.action {
-	case approve:
-		l.totals.Approvals++
-	case deny:
-		l.totals.Denials[string(v.reason)]++
-	case wait:
-		l.totals.Waits[string(v.reason)]++
+	switch {
+	case v.action == approve && r.host == nil:
+		s.totals.Approvals++
+	case v.action == approve:
+		s.totals.ClientApprovals[string(v.reason)]++
+	case v.action == pinKey:
+		s.totals.FirstUses++
+	case v.action == deny:
+		s.totals.Denials[string(v.reason)]++
+	case v.action == wait:
+		s.totals.Waits[string(v.reason)]++
 		waitingFor = v.reason
 	}
-	if e, open := l.pending[r]; open {
-		l.pending[r] = entry{e.created, waitingFor}
+	if e, open := s.pending[r]; open {
+		s.pending[r] = pendingEntry{e.created, waitingFor}
 	}
 }
 
-func (l *ledger) snapshot() Status {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	status := l.totals
+func (s *stats) snapshot() Status {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	status := s.totals
 	status.Denials, status.Waits = maps.Clone(status.Denials), maps.Clone(status.Waits)
-	status.Pending, status.Waiting = len(l.pending), zeros[int](waitReasons())
-	for _, e := range l.pending {
+	status.ClientApprovals, status.Waiting = maps.Clone(status.ClientApprovals), maps.Clone(status.Waiting)
+	status.Pending, status.Err = len(s.pending), unlessRoutine(status.Err)
+	for _, e := range s.pending {
 		if status.OldestPending.IsZero() || e.created.Before(status.OldestPending) {
 			status.OldestPending = e.created
 		}

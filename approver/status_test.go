@@ -33,6 +33,7 @@ func TestStatusCountsWhatHappened(t *testing.T) {
 		want := approver.Status{
 			Nodes: 1, Pending: 2, OldestPending: oldest, Waiting: map[string]int{"NameNotInStatus": 2},
 			Approvals: 1, Denials: map[string]uint64{"NameNotAllowed": 1}, Waits: map[string]uint64{"NameNotInStatus": 2, "NodeNotFound": 1},
+			ClientApprovals: map[string]uint64{},
 		}
 		if diff := cmp.Diff(want, a.Status(),
 			cmpopts.IgnoreMapEntries(func(_ string, n int) bool { return n == 0 }),

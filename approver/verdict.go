@@ -1,6 +1,10 @@
 package approver
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/certrotor/certrotor/hostkey"
+)
 
 type action int
 
@@ -8,6 +12,8 @@ const (
 	approve action = iota + 1
 	deny
 	wait
+	// pinKey pins the request's host key, after which it is judged again.
+	pinKey
 )
 
 // A reason is one of a fixed set of words, for conditions, logs and metric labels.
@@ -15,6 +21,9 @@ type reason string
 
 const (
 	nodeOwnsNames reason = "NodeOwnsNames"
+	hostKeyPinned reason = "HostKeyPinned"
+	plainKubelet  reason = "PlainKubelet"
+	firstUse      reason = "FirstUse"
 
 	wrongRequester   reason = "WrongRequester"
 	malformedRequest reason = "MalformedRequest"
@@ -27,23 +36,44 @@ const (
 	invalidName      reason = "InvalidName"
 	reservedName     reason = "ReservedName"
 	nameNotAllowed   reason = "NameNotAllowed"
+	tooManyRequests  reason = "TooManyRequests"
+	badProof         reason = "BadProof"
+	staleProof       reason = hostkey.StaleProof
+	wrongCluster     reason = hostkey.WrongCluster
 
 	nodeNotFound    reason = "NodeNotFound"
 	nameNotInStatus reason = "NameNotInStatus"
 	nameInUse       reason = "NameInUse"
 	lookupFailed    reason = "DNSLookupFailed"
 	lookupMismatch  reason = "DNSMismatch"
+	hostNotPinned   reason = "HostNotPinned"
+	hostKeyMismatch reason = "HostKeyMismatch"
+	hostKeyInUse    reason = "HostKeyInUse"
+	pinUnreadable   reason = "PinUnreadable"
+
+	// These deny or wait, as the case may be.
+	proofMissing reason = "ProofMissing"
+	hostRevoked  reason = "HostRevoked"
 )
 
-func denialReasons() []reason {
-	return []reason{
-		wrongRequester, malformedRequest, weakKey, badSignature, wrongSubject, wrongUsages,
-		wrongLifetime, wrongExtension, invalidName, reservedName, nameNotAllowed,
+// reasonsFor lists what an action can come with, so that each has a count from the start.
+func reasonsFor(a action, withHosts bool) []reason {
+	serving := map[action][]reason{
+		deny: {
+			wrongRequester, malformedRequest, weakKey, badSignature, wrongSubject, wrongUsages,
+			wrongLifetime, wrongExtension, invalidName, reservedName, nameNotAllowed, tooManyRequests,
+		},
+		wait: {nodeNotFound, nameNotInStatus, nameInUse, lookupFailed, lookupMismatch},
 	}
-}
-
-func waitReasons() []reason {
-	return []reason{nodeNotFound, nameNotInStatus, nameInUse, lookupFailed, lookupMismatch}
+	hosts := map[action][]reason{
+		approve: {hostKeyPinned, plainKubelet},
+		deny:    {badProof, staleProof, wrongCluster, proofMissing, hostRevoked},
+		wait:    {hostNotPinned, hostKeyMismatch, hostKeyInUse, pinUnreadable, proofMissing, hostRevoked},
+	}
+	if withHosts {
+		return append(serving[a], hosts[a]...)
+	}
+	return serving[a]
 }
 
 // A verdict's message is one short line of printable ASCII. A check that finds
@@ -59,6 +89,13 @@ type cause struct {
 	reason reason
 	// name is what a waiting request waits for.
 	name string
+}
+
+// text is the message of a condition.
+func (v *verdict) text() string { return "certrotor: " + v.message }
+
+func approval(why reason, message string) *verdict {
+	return &verdict{approve, cause{reason: why}, message}
 }
 
 func denial(why reason, message string) *verdict { return &verdict{deny, cause{reason: why}, message} }

@@ -2,6 +2,8 @@ package approver
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
@@ -18,62 +20,85 @@ const (
 	// A failed write keeps its place among maxWrites for this long, which bounds
 	// the load on a failing API however many requests are pending.
 	failedWritePause = time.Second
+
+	waitingCondition certv1.RequestConditionType = "Waiting"
 )
 
-func (l *loop) startWrite(ctx context.Context, r *request, v *verdict) {
-	r.phase = busy
+// startWrite runs write on a goroutine of its own, and then finish on the loop's.
+func (l *loop) startWrite(ctx context.Context, what string, write func(context.Context) error, finish func(error)) {
 	l.writes++
-	judged := r.object
 	l.helpers.Go(func() {
-		err := write(ctx, l.config.Requests, judged, v)
+		writeCtx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
+		err := write(writeCtx)
+		cancel()
 		if ctx.Err() != nil {
 			return
 		}
-		l.post(ctx, func() { l.finishWrite(r, judged, v, err) })
+		l.post(ctx, func() { finish(err) })
 		if err != nil && !isOvertaken(err) {
+			l.stats.countWriteFailure()
+			l.config.Logger.Warn("a write failed; trying again", "write", what, "error", l.withAdvice(err))
 			wallclock.Sleep(ctx, max(failedWritePause, listwatch.RetryAfter(err)))
 		}
 		l.post(ctx, func() { l.writes-- })
 	})
 }
 
-// write sends the resourceVersion that was judged, so it fails if another
+func (l *loop) startVerdict(ctx context.Context, r *request, v *verdict) {
+	r.phase = busy
+	judged := r.object
+	write := func(ctx context.Context) error { return l.writeVerdict(ctx, judged, v) }
+	l.startWrite(ctx, "the verdict on "+judged.Name, write, func(err error) {
+		if err == nil && v.action != wait {
+			l.report(r, v)
+			l.forget(r)
+		}
+		switch {
+		case r.phase == gone:
+		case err == nil:
+			r.note = v.text()
+			l.backlog.enqueue(r)
+		case r.object != judged && isOvertaken(err):
+			l.backlog.enqueue(r)
+		default:
+			// After a conflict the watch brings the newer version, which ends this wait early.
+			l.backlog.backOff(r, listwatch.RetryAfter(err))
+		}
+	})
+}
+
+// writeVerdict sends the resourceVersion that was judged, so it fails if another
 // replica or a person came first, or if the name now belongs to another request.
-func write(ctx context.Context, client RequestClient, judged *certv1.CertificateSigningRequest, v *verdict) error {
-	condition := certv1.CertificateSigningRequestCondition{
-		Type: certv1.CertificateDenied, Status: corev1.ConditionTrue,
-		Reason: string(v.reason), Message: "certrotor: " + v.message, LastUpdateTime: metav1.Now(),
-	}
-	if v.action == approve {
-		condition.Type = certv1.CertificateApproved
-	}
+func (l *loop) writeVerdict(ctx context.Context, judged *certv1.CertificateSigningRequest, v *verdict) (err error) {
 	object := judged.DeepCopy()
-	object.Status.Conditions = append(object.Status.Conditions, condition)
-	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
-	defer cancel()
-	_, err := client.UpdateApproval(ctx, object.Name, object, metav1.UpdateOptions{})
+	if len(object.Spec.Request) == 0 {
+		if object, err = readAgain(ctx, l.config.Requests, judged); err != nil {
+			return err
+		}
+	}
+	kind := map[action]certv1.RequestConditionType{approve: certv1.CertificateApproved, deny: certv1.CertificateDenied, wait: waitingCondition}[v.action]
+	others := slices.DeleteFunc(object.Status.Conditions, func(c certv1.CertificateSigningRequestCondition) bool { return c.Type == waitingCondition })
+	object.Status.Conditions = append(others, certv1.CertificateSigningRequestCondition{
+		Type: kind, Status: corev1.ConditionTrue, Reason: string(v.reason), Message: v.text(), LastUpdateTime: metav1.Now(),
+	})
+	_, err = l.config.Requests.UpdateApproval(ctx, object.Name, object, metav1.UpdateOptions{})
 	return err
 }
 
-func (l *loop) finishWrite(r *request, judged *certv1.CertificateSigningRequest, v *verdict, err error) {
-	switch {
-	case err == nil:
-		l.report(r, v)
-		l.forget(r)
-	case isOvertaken(err):
-		l.config.Logger.Debug("the request changed before the verdict was written", "request", judged.Name, "error", err)
-	default:
-		l.ledger.countWriteFailure()
-		l.config.Logger.Warn("writing a verdict failed; trying again", "request", judged.Name, "node", r.node, "error", withAdvice(err))
+func readAgain(ctx context.Context, client RequestClient, judged *certv1.CertificateSigningRequest) (*certv1.CertificateSigningRequest, error) {
+	list, err := client.List(ctx, metav1.ListOptions{FieldSelector: listwatch.ByName(judged.Name)})
+	if err != nil {
+		return nil, err
 	}
-	switch {
-	case r.phase == gone:
-	case r.object != judged && isOvertaken(err):
-		l.backlog.enqueue(r)
-	default:
-		// After a conflict the watch brings the newer version, which ends this wait early.
-		l.backlog.backOff(r, listwatch.RetryAfter(err))
+	for _, object := range list.Items {
+		if object.Name == judged.Name && object.ResourceVersion == judged.ResourceVersion {
+			return &object, nil
+		}
 	}
+	return nil, apierrors.NewConflict(certv1.Resource("certificatesigningrequests"), judged.Name, errors.New("it has changed"))
 }
 
-func isOvertaken(err error) bool { return apierrors.IsConflict(err) || apierrors.IsNotFound(err) }
+// isOvertaken reports whether another writer came first.
+func isOvertaken(err error) bool {
+	return apierrors.IsConflict(err) || apierrors.IsNotFound(err) || apierrors.IsAlreadyExists(err)
+}

@@ -97,7 +97,8 @@ func (p party) conditions(t *testing.T) {
 	request := draft()
 	request.Spec.SignerName = "example.com/nobody"
 	stale := p.file(t, request)
-	denied := testpki.Must(p.decide(t, stale, certv1.CertificateDenied))
+	noted := testpki.Must(p.decide(t, stale, "Waiting"))
+	denied := testpki.Must(p.decide(t, noted, certv1.CertificateDenied))
 	_, err := p.decide(t, stale, certv1.CertificateApproved)
 	wantReason(t, "a stale version", err, metav1.StatusReasonConflict)
 	for name, kinds := range map[string][]certv1.RequestConditionType{

@@ -40,9 +40,9 @@ func validateRequest(request *certv1.CertificateSigningRequest) error {
 
 // validateConditions is the API server's check of a change to a request's conditions.
 func validateConditions(before, after *certv1.CertificateSigningRequest) error {
-	for _, condition := range before.Status.Conditions {
-		if csrobject.Condition(after, condition.Type) == nil {
-			return invalid(before.Name, "status.conditions", "a condition cannot be removed")
+	for _, kind := range []certv1.RequestConditionType{certv1.CertificateApproved, certv1.CertificateDenied, certv1.CertificateFailed} {
+		if csrobject.Condition(before, kind) != nil && csrobject.Condition(after, kind) == nil {
+			return invalid(before.Name, "status.conditions", "a verdict cannot be removed")
 		}
 	}
 	for i, condition := range after.Status.Conditions {

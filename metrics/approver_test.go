@@ -17,7 +17,8 @@ import (
 
 func TestApproverReportsItsStatus(t *testing.T) {
 	status := approver.Status{
-		Nodes: 3, Pending: 2, OldestPending: time.Unix(1700000000, 0), Waiting: map[string]int{"NameInUse": 2},
+		Nodes: 3, Pins: 6, FirstUses: 8, ClientApprovals: map[string]uint64{"HostKeyPinned": 9},
+		Pending: 2, OldestPending: time.Unix(1700000000, 0), Waiting: map[string]int{"NameInUse": 2},
 		Approvals: 7, Denials: map[string]uint64{"WeakKey": 1}, Waits: map[string]uint64{"NameInUse": 4}, WriteFailures: 5,
 	}
 	collector := metrics.Approver(func() approver.Status { return status })
@@ -31,7 +32,10 @@ func TestApproverReportsItsStatus(t *testing.T) {
 certrotor_approver_nodes 3
 certrotor_approver_oldest_pending_timestamp_seconds 1.7e+09
 certrotor_approver_pending_requests 2
+certrotor_approver_pins 6
 certrotor_approver_ready 1
+certrotor_approver_verdicts_total{reason="FirstUse",verdict="pin"} 8
+certrotor_approver_verdicts_total{reason="HostKeyPinned",verdict="approve"} 9
 certrotor_approver_verdicts_total{reason="NameInUse",verdict="wait"} 4
 certrotor_approver_verdicts_total{reason="NodeOwnsNames",verdict="approve"} 7
 certrotor_approver_verdicts_total{reason="WeakKey",verdict="deny"} 1
@@ -46,6 +50,7 @@ certrotor_approver_write_failures_total 5
 	wantSamples(`
 certrotor_approver_nodes 0
 certrotor_approver_pending_requests 0
+certrotor_approver_pins 0
 certrotor_approver_ready 0
 certrotor_approver_verdicts_total{reason="NodeOwnsNames",verdict="approve"} 0
 certrotor_approver_write_failures_total 0

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/approver"
+	"github.com/certrotor/certrotor/internal/hosts"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/metrics"
 )
@@ -23,6 +25,9 @@ type approveFlags struct {
 	config   approver.Config
 	cidrs    []string
 	checkDNS bool
+
+	withHosts bool
+	hosts     approver.Hosts
 }
 
 func newApproveCommand(a *app) *cobra.Command {
@@ -39,12 +44,17 @@ can never qualify is denied. Any other waits, and the log says for what.
 
 A node writes its own status, so keep --allow-cidr and --allow-dns narrow. The API
 server's own names and its Service IP are never approved. Replicas with the same
-flags can run side by side.`,
+flags can run side by side.
+
+With --hosts it also decides the nodes' client requests: see certrotor hosts --help.`,
 		Example: `  # See what would happen, and change nothing
   certrotor approve --allow-cidr 10.0.0.0/16 --dry-run
 
   # Allow each node its own name, bare or in one domain
   certrotor approve --allow-cidr 10.0.0.0/16 --allow-dns '{node}(\.nodes\.example\.com)?'
+
+  # Admit hosts by their pinned keys, and let other kubelets carry on
+  certrotor approve --allow-cidr 10.0.0.0/16 --hosts --plain-kubelets 'control-plane-\d+'
 
   # Keep a load balancer's IP from every node, and leave denials to a person
   certrotor approve --allow-cidr 10.0.0.0/16,fd00:10::/64 --reserve 10.0.0.10 --never-deny`,
@@ -60,6 +70,9 @@ flags can run side by side.`,
 	flags.BoolVar(&f.checkDNS, "check-dns", false, "wait until each DNS name resolves only to the node's own allowed IPs")
 	flags.BoolVar(&f.config.DryRun, "dry-run", false, "log verdicts, and write none")
 	flags.BoolVar(&f.config.NeverDeny, "never-deny", false, "leave pending what would be denied")
+	flags.BoolVar(&f.withHosts, "hosts", false, "also decide client requests, by the keys from certrotor hosts add")
+	flags.BoolVar(&f.hosts.FirstUse, "first-use", false, "pin the first key for a name that has no Node, or that asks with its own valid certificate")
+	flags.StringVar(&f.hosts.PlainKubelets, "plain-kubelets", "", "`regexp` for the whole names of nodes that need no host key while they have no pin")
 	f.operator.register(flags)
 	f.monitor.register(flags)
 	return cmd
@@ -77,7 +90,17 @@ func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
 	if f.checkDNS {
 		config.Resolver = net.DefaultResolver
 	}
-	if err := f.connect(&config); err != nil {
+	switch {
+	case f.withHosts:
+		config.Hosts = &f.hosts
+	case f.hosts.FirstUse || f.hosts.PlainKubelets != "":
+		return errors.New("--first-use and --plain-kubelets need --hosts")
+	}
+	conn, err := f.operator.dial()
+	if err != nil {
+		return err
+	}
+	if err := setClients(&config, conn); err != nil {
 		return err
 	}
 	judge, err := approver.New(config)
@@ -88,31 +111,26 @@ func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
 	if err != nil {
 		return err
 	}
-	return runTasks(ctx, judge.Run, monitor)
+	return runTasks(ctx, judge.Run, monitor, func(ctx context.Context) error {
+		if f.withHosts {
+			hosts.WarnOfBypass(ctx, conn, log)
+		}
+		return nil
+	})
 }
 
-func (f *approveFlags) connect(config *approver.Config) error {
-	restConfig, err := f.operator.restConfig()
-	if err != nil {
-		return err
+func setClients(config *approver.Config, conn *kube.Conn) error {
+	var errs [6]error
+	config.Ping = conn.Ping
+	config.Requests, errs[0] = kube.CSRs().On(conn, "")
+	config.Nodes, errs[1] = kube.Nodes().On(conn, "")
+	config.Services, errs[2] = kube.Services().On(conn, corev1.NamespaceDefault)
+	if h := config.Hosts; h != nil {
+		h.Pins, errs[3] = kube.ConfigMaps().On(conn, approver.HostsNamespace)
+		h.Revocations, errs[4] = kube.Secrets().On(conn, approver.HostsNamespace)
+		h.Namespaces, errs[5] = kube.Namespaces().On(conn, "")
 	}
-	conn, err := kube.Connect(restConfig)
-	if err != nil {
-		return fmt.Errorf("%w; check --kubeconfig and --context", err)
-	}
-	if config.Requests, err = kube.CSRs().On(conn, ""); err != nil {
-		return err
-	}
-	if config.Nodes, err = kube.Nodes().On(conn, ""); err != nil {
-		return err
-	}
-	config.Services, err = kube.Type[*corev1.Service, *corev1.ServiceList]{
-		Resource: corev1.SchemeGroupVersion.WithResource("services"),
-		Kind:     "Service",
-		New:      func() *corev1.Service { return new(corev1.Service) },
-		NewList:  func() *corev1.ServiceList { return new(corev1.ServiceList) },
-	}.On(conn, corev1.NamespaceDefault)
-	return err
+	return cmp.Or(errs[:]...)
 }
 
 func parseAllowedRanges(texts []string) (ranges []netip.Prefix, err error) {

@@ -47,10 +47,7 @@ Put each value of a repeatable flag on a line of its own.`,
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
 	a.logging.register(root.PersistentFlags())
-	hosts := &cobra.Command{Use: "hosts", Short: "Work with hosts' own keys", Example: "  certrotor hosts key --host-key host.key"}
-	hosts.AddCommand(newHostsKeyCommand())
 	root.AddCommand(
-		hosts,
 		newDemoCommand(&a),
 		newAgentCommand(&a),
 		newStatusCommand(),
@@ -60,6 +57,7 @@ Put each value of a repeatable flag on a line of its own.`,
 		newVersionCommand(),
 		newTrustCommand(&a),
 		newApproveCommand(&a),
+		newHostsCommand(),
 		newSimulateCommand(),
 	)
 	noticeRepeats(root)

@@ -1,0 +1,144 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/url"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/certrotor/certrotor/internal/hosts"
+	"github.com/certrotor/certrotor/internal/kube"
+)
+
+func newHostsCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "hosts",
+		Short: "Admit and revoke hosts by their own keys",
+		Long: `A host that signs its requests with a pinned key needs no secret in its image,
+comes back by itself after its certificate has expired, and can be cut off.
+
+The cluster needs deploy/hosts and "certrotor approve --hosts".`,
+		Example: `  # On the host
+  certrotor hosts key --host-key /var/lib/certrotor/host.key > worker-1.pub
+
+  # With an administrator's kubeconfig
+  certrotor hosts add worker-1 worker-1.pub
+  certrotor hosts kubeconfig > hosts.kubeconfig
+
+  # On the host
+  certrotor agent --host-key /var/lib/certrotor/host.key --bootstrap-kubeconfig hosts.kubeconfig`,
+		// Without these, a mistyped subcommand would print the help and succeed.
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(newHostsKeyCommand(), newHostsAddCommand(), newHostsListCommand(),
+		newHostsRevokeCommand(), newHostsRemoveCommand(), newHostsKubeconfigCommand())
+	return cmd
+}
+
+func (f *operatorFlags) dial() (*kube.Conn, error) {
+	config, err := f.restConfig()
+	if err != nil {
+		return nil, err
+	}
+	conn, err := kube.Connect(config)
+	if err != nil {
+		return nil, fmt.Errorf("%w; check --kubeconfig and --context", err)
+	}
+	return conn, nil
+}
+
+func (f *operatorFlags) readHosts(ctx context.Context) (*hosts.Registry, error) {
+	conn, err := f.dial()
+	if err != nil {
+		return nil, err
+	}
+	return hosts.Read(ctx, conn)
+}
+
+func newHostsListCommand() *cobra.Command {
+	var operator operatorFlags
+	var format string
+	cmd := &cobra.Command{
+		Use:     "list",
+		Short:   "Show the hosts that are pinned, revoked or waiting",
+		Example: "  certrotor hosts list -o json",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if format != "text" && format != "json" {
+				return fmt.Errorf("--output %q is neither text nor json", format)
+			}
+			registry, err := operator.readHosts(cmd.Context())
+			if err != nil {
+				return err
+			}
+			if format == "text" {
+				return printHosts(cmd.OutOrStdout(), registry.Hosts())
+			}
+			encoder := json.NewEncoder(cmd.OutOrStdout())
+			encoder.SetIndent("", "  ")
+			return encoder.Encode(map[string][]hosts.Host{"hosts": registry.Hosts()})
+		},
+	}
+	cmd.Flags().StringVarP(&format, "output", "o", "text", "`format`: text or json")
+	operator.register(cmd.Flags())
+	return cmd
+}
+
+func printHosts(out io.Writer, all []hosts.Host) error {
+	var admit []string
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	_, _ = fmt.Fprintln(table, "NAME\tSTATE\tCERTIFICATE EXPIRES\tKEYS")
+	for _, host := range all {
+		expires := "-"
+		if !host.CertificateExpires.IsZero() {
+			expires = host.CertificateExpires.UTC().Format(time.RFC3339)
+		}
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", host.Name, host.State, expires, oneLine(cmp.Or(host.Problem, strings.Join(host.Fingerprints, " "), "-")))
+		if host.Admit != "" {
+			admit = append(admit, "  "+host.Admit+"\n")
+		}
+	}
+	if len(admit) > 0 {
+		_, _ = io.WriteString(table, "\nAnyone with the shared credential can ask for any name. Compare the key with the host's own, then:\n"+strings.Join(admit, ""))
+	}
+	return table.Flush()
+}
+
+func newHostsKubeconfigCommand() *cobra.Command {
+	var operator operatorFlags
+	var server string
+	cmd := &cobra.Command{
+		Use:   "kubeconfig",
+		Short: "Print the credential that all hosts share",
+		Long: `Print a kubeconfig for agent --bootstrap-kubeconfig. It never expires, and can
+only file and read signing requests, so it can go into a disk image.`,
+		Example: "  certrotor hosts kubeconfig --server https://api.example.com:6443 > hosts.kubeconfig",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if parsed, err := url.Parse(server); server != "" && (err != nil || parsed.Scheme != "https" || parsed.Host == "") {
+				return fmt.Errorf("--server %q is not a URL such as https://api.example.com:6443", server)
+			}
+			config, err := operator.restConfig()
+			if err != nil {
+				return err
+			}
+			text, err := hosts.Kubeconfig(cmd.Context(), config, server)
+			if err != nil {
+				return err
+			}
+			_, err = cmd.OutOrStdout().Write(text)
+			return err
+		},
+	}
+	cmd.Flags().StringVar(&server, "server", "", "`URL` at which hosts reach the API server (default: that in your own kubeconfig)")
+	operator.register(cmd.Flags())
+	return cmd
+}

@@ -1,0 +1,8 @@
+# Holds the pins and the revocations: deleting it deletes them. Whoever can write here can admit a host.
+# Run no pod in it, since a node may read what its pods mount.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: certrotor-hosts
+  labels:
+    pod-security.kubernetes.io/enforce: restricted

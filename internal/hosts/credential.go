@@ -1,0 +1,74 @@
+package hosts
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+
+	"github.com/certrotor/certrotor/hostkey"
+	"github.com/certrotor/certrotor/internal/hosts/pin"
+	"github.com/certrotor/certrotor/internal/kube"
+)
+
+const tokenSecret = "host-token"
+
+// Kubeconfig returns the credential that all hosts share. It trusts the CAs
+// that the operator does, and names the operator's server unless given another.
+func Kubeconfig(ctx context.Context, operator *rest.Config, server string) ([]byte, error) {
+	conn, err := kube.Connect(operator)
+	if err != nil {
+		return nil, err
+	}
+	secret, err := awaitToken(ctx, conn)
+	if err != nil {
+		return nil, err
+	}
+	system, err := get(ctx, conn, kube.Namespaces(), "", metav1.NamespaceSystem)
+	if err != nil {
+		return nil, err
+	}
+	operator = rest.CopyConfig(operator)
+	if err := rest.LoadTLSFiles(operator); err != nil {
+		return nil, err
+	}
+	id := &runtime.Unknown{Raw: fmt.Appendf(nil, `{"uid":%q}`, system.UID)}
+	cluster := &clientcmdapi.Cluster{
+		Server: cmp.Or(server, operator.Host), CertificateAuthorityData: operator.CAData,
+		Extensions: map[string]runtime.Object{hostkey.ClusterExtension: id},
+	}
+	if server == "" {
+		cluster.TLSServerName = operator.ServerName
+	}
+	if operator.Insecure {
+		cluster.CertificateAuthorityData = secret.Data[corev1.ServiceAccountRootCAKey]
+	}
+	return clientcmd.Write(clientcmdapi.Config{
+		Clusters:       map[string]*clientcmdapi.Cluster{"cluster": cluster},
+		AuthInfos:      map[string]*clientcmdapi.AuthInfo{"host": {Token: string(secret.Data[corev1.ServiceAccountTokenKey])}},
+		Contexts:       map[string]*clientcmdapi.Context{"host": {Cluster: "cluster", AuthInfo: "host"}},
+		CurrentContext: "host",
+	})
+}
+
+// awaitToken allows for a Secret that was applied a moment ago.
+func awaitToken(ctx context.Context, conn *kube.Conn) (secret *corev1.Secret, err error) {
+	err = wait.PollUntilContextTimeout(ctx, 200*time.Millisecond, 20*time.Second, true, func(ctx context.Context) (bool, error) {
+		var err error
+		secret, err = get(ctx, conn, kube.Secrets(), pin.Namespace, tokenSecret)
+		return err == nil && len(secret.Data[corev1.ServiceAccountTokenKey]) > 0, err
+	})
+	if errors.Is(err, context.DeadlineExceeded) {
+		return nil, fmt.Errorf("got no token from the Secret %s/%s; check that kube-controller-manager runs its token controller: %w", pin.Namespace, tokenSecret, err)
+	}
+	return secret, withAdvice(err)
+}
