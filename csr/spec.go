@@ -43,9 +43,10 @@ type Spec struct {
 // Validate reports what the API server would refuse.
 func (s Spec) Validate() error {
 	const shortest, longest = 10 * time.Minute, math.MaxInt32 * time.Second
+	if err := csrobject.CheckSignerName(s.SignerName); err != nil {
+		return err
+	}
 	switch {
-	case !csrobject.IsSignerName(s.SignerName):
-		return fmt.Errorf("signer name %q is not a domain and a path in lower case, such as %s", s.SignerName, certv1.KubeletServingSignerName)
 	case s.Lifetime != 0 && (s.Lifetime < shortest || s.Lifetime > longest):
 		return fmt.Errorf("lifetime %v is out of the API's range; ask for 10 minutes to 68 years", s.Lifetime)
 	case s.ExactUsages && len(s.Usages) == 0:

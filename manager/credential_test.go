@@ -100,3 +100,35 @@ func TestRejectionOfEveryCertificateIsNoHotLoop(t *testing.T) {
 		})
 	}
 }
+
+func TestClientDoesNotAuthenticateAsAnEarlierSubject(t *testing.T) {
+	inScene(t, func(s *scene) {
+		var offered []bool
+		s.config.Client = nil
+		s.config.ClientFor = func(current *tls.Certificate) (csr.Client, error) {
+			offered = append(offered, current != nil)
+			return s.cluster.CSRs(), nil
+		}
+		s.start()
+		s.ask("b.test")
+		s.config.Template.Subject.CommonName = "system:node:node-2"
+		s.must(s.SetTemplate(*s.config.Template))
+		if !slices.Equal(offered, []bool{false, true, false}) {
+			s.t.Errorf("a certificate was offered: %v", offered)
+		}
+	})
+}
+
+func TestSupersedeReplacesOnlyAPendingRequest(t *testing.T) {
+	inScene(t, func(s *scene) {
+		s.set(manually)
+		s.start()
+		s.Supersede()
+		pass(0)
+		s.approve()
+		s.Supersede()
+		pass(time.Hour)
+		s.wantRequests(2)
+		s.wantAllWell()
+	})
+}

@@ -88,3 +88,15 @@ func TestLateAnswerForEarlierNamesNeverTakesAWantedOneAway(t *testing.T) {
 		s.wantRequests(13)
 	})
 }
+
+func TestRenewOverridesTheThrottleOnce(t *testing.T) {
+	inScene(t, func(s *scene) {
+		s.start()
+		s.spendChanges()
+		s.ask("b.test")
+		s.renew()
+		s.wantServed("b.test")
+		s.ask("c.test")
+		s.wantState(manager.Throttled, manager.Changed)
+	})
+}

@@ -3,7 +3,6 @@ package manager
 import (
 	"cmp"
 	"context"
-	"crypto/x509"
 	"fmt"
 	"slices"
 	"time"
@@ -22,9 +21,6 @@ type loop struct {
 
 	// Either may be nil. The facts hold the one that is in use.
 	own, bootstrap *certificate
-
-	// lastStored is the latest certificate seen in the store.
-	lastStored *x509.Certificate
 
 	inputs inputs
 	facts

@@ -115,3 +115,16 @@ func TestStatusAndLogFollowARequest(t *testing.T) {
 		}
 	})
 }
+
+func TestWaitWrapsTheOutcome(t *testing.T) {
+	inScene(t, func(s *scene) {
+		s.set(denying)
+		s.start()
+		ctx, cancel := context.WithTimeout(s.t.Context(), time.Second)
+		defer cancel()
+		_, err := s.Wait(ctx)
+		if ended, ok := errors.AsType[*csr.Error](err); !ok || ended.Outcome != csr.Denied || s.Status().Cause != manager.Cause(csr.Denied) {
+			s.t.Errorf("got %v, with the cause %q", err, s.Status().Cause)
+		}
+	})
+}

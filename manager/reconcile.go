@@ -1,8 +1,10 @@
 package manager
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/store"
@@ -15,6 +17,8 @@ func (l *loop) resume(stored store.State) error {
 		if err != nil {
 			return fmt.Errorf("the stored certificate: %w", err)
 		}
+		shared := l.config.Bootstrap
+		found.shared = shared != nil && slices.EqualFunc(shared.Certificate, found.Pair.Certificate, bytes.Equal)
 		l.adopt(found)
 	}
 	if stored.Pending != nil && !l.own.hasKey(stored.Pending) {
@@ -27,7 +31,7 @@ func (l *loop) resume(stored store.State) error {
 
 // adopt takes up a stored certificate. That is no reason to ask again at once for a name that it lacks.
 func (l *loop) adopt(found *certificate) {
-	l.own, l.lastStored, l.lastAsked = found, found.leaf, found.requested
+	l.own, l.saver.lastStored, l.lastAsked = found, found.leaf, found.requested
 	if len(found.lacking) > 0 {
 		l.pace.issued([]Reason{Incomplete}, earlier(found.Received, l.now), found)
 		l.report.set(MissingNames, found.lackingError())
@@ -50,7 +54,7 @@ func (l *loop) reconcileCertificate(stored store.State) {
 			l.report.lost(stored.Damage)
 		}
 		return
-	case found.leaf.Equal(l.lastStored):
+	case found.leaf.Equal(l.saver.lastStored):
 	case found.Received.IsZero():
 		l.report.secondWriter()
 	case l.prefers(found):
@@ -63,7 +67,7 @@ func (l *loop) reconcileCertificate(stored store.State) {
 		}
 		l.forced, l.saver.unsaved = false, nil
 	}
-	l.lastStored = found.leaf
+	l.saver.lastStored = found.leaf
 }
 
 // prefers leaves out a certificate for other names, or replicas with two configurations would undo each other's work.

@@ -110,7 +110,7 @@ func (r *report) logWait(s Status) {
 	case s.State == NoClient:
 		r.log.Info("waiting for an API client", "reason", s.Reason)
 	case s.State == Throttled:
-		r.log.Warn("the names change too often; certificate the next request back", "until", s.RetryAt)
+		r.log.Warn("the names change too often; holding the next request back", "until", s.RetryAt)
 	case s.Stage == csr.AwaitingApproval:
 		r.log.Info("waiting for approval", "request", s.Request, "approve", "kubectl certificate approve "+s.Request)
 	default:

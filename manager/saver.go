@@ -3,6 +3,7 @@ package manager
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"time"
@@ -31,6 +32,8 @@ type saver struct {
 	// A write of anything but these does not wait for retryAt.
 	triedEntry   *store.Entry
 	triedPending *store.Pending
+	// lastStored is the latest certificate that was written to the store or seen there.
+	lastStored *x509.Certificate
 	// mustLoad holds back every write: at the start, and after a conflict.
 	mustLoad, shouldLoad bool
 	conflicts            int
@@ -65,6 +68,9 @@ func (s *saver) start(pending *store.Pending, now time.Time) {
 	call := &storeCall{entry: s.unsaved, pending: pending, savePending: !newEntry && !s.holds(pending)}
 	call.load = s.mustLoad || call.entry == nil && !call.savePending
 	if call.load {
+		if !s.mustLoad {
+			s.conflicts = 0 // Nothing is left to write.
+		}
 		if !s.mustLoad && !s.shouldLoad {
 			s.settle(nil, now)
 			return
@@ -116,8 +122,11 @@ func (s *saver) finish(now time.Time) *store.State {
 		}
 	} else {
 		s.conflicts, s.triedEntry = 0, call.entry
-		if call.entryErr == nil && call.entry == s.unsaved {
-			s.unsaved = nil
+		if call.entry != nil && call.entryErr == nil {
+			s.lastStored = call.entry.Pair.Leaf
+			if call.entry == s.unsaved {
+				s.unsaved = nil
+			}
 		}
 		if call.savePending {
 			s.saved, s.triedPending, s.uncertain = call.pending, call.pending, call.pendingErr != nil

@@ -3,16 +3,12 @@
 package store_test
 
 import (
-	"crypto"
-	"crypto/rand"
-	"crypto/x509"
 	"os"
 	"testing"
 
 	"k8s.io/client-go/util/certificate"
 
 	"github.com/certrotor/certrotor/csr"
-	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
@@ -92,9 +88,4 @@ func TestLoadOrderIsTheKubelets(t *testing.T) {
 	want(f.putPair("server"))
 	want(f.putPair("named"))
 	want(f.rotate())
-}
-
-func pairFor(ca testpki.Pair, key crypto.Signer) testpki.Pair {
-	der := testpki.Must(x509.CreateCertificate(rand.Reader, new(x509.Certificate), ca.TLS.Leaf, key.Public(), ca.TLS.PrivateKey))
-	return testpki.Pair{TLS: pemfile.NewPair([]*x509.Certificate{testpki.Must(x509.ParseCertificate(der)), ca.TLS.Leaf}, key)}
 }

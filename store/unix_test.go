@@ -3,6 +3,7 @@
 package store_test
 
 import (
+	"bytes"
 	"crypto/tls"
 	"os"
 	"sync"
@@ -105,4 +106,30 @@ func TestAWriterThatLostItsLockWritesNothing(t *testing.T) {
 	}
 	check(t, second.Close())
 	check(t, first.SavePending(newPending()))
+}
+
+// Kubernetes' servers watch the file behind the link, and follow the link again when that file goes.
+func TestFileThatTheLinkLedToGoesAtARotation(t *testing.T) {
+	for _, killed := range []bool{false, true} {
+		f := newFolder(t, true)
+		old := f.rotate()
+		watched := testpki.Must(os.Open(f.CurrentPath()))
+		linked := false
+		f.Intercept(func(operation string) error {
+			if linked && killed {
+				return syscall.EIO
+			}
+			linked = linked || operation == "sync folder"
+			return nil
+		})
+		f.rotate()
+		if killed {
+			f.reopen()
+		}
+		previous := f.path(f.generations()[0])
+		if os.SameFile(testpki.Must(watched.Stat()), testpki.Must(os.Stat(previous))) || !bytes.Contains(testfiles.Read(previous), old.Key) {
+			t.Errorf("killed %t: the watched file is still there, or its pair is gone", killed)
+		}
+		check(t, watched.Close())
+	}
 }

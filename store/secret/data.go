@@ -1,0 +1,82 @@
+package secret
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"crypto/tls"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/store"
+	"github.com/certrotor/certrotor/store/internal/format"
+)
+
+// The note stands apart, so that tls.crt and tls.key are plain PEM for any reader.
+const (
+	noteKey    = "certrotor-note"
+	pendingKey = "certrotor-pending.key"
+)
+
+type data = map[string][]byte
+
+func (s *Store) putEntry(d data, entry store.Entry) error {
+	chain, key, err := format.EncodePair(s.config.Keys, entry.Pair)
+	if err != nil {
+		return err
+	}
+	d[corev1.TLSCertKey], d[corev1.TLSPrivateKeyKey] = chain, key
+	d[noteKey], err = format.Note{Received: entry.Received, Signer: entry.Signer, Requested: entry.Requested, SHA256: fingerprint(entry.Pair)}.Line()
+	return err
+}
+
+func (s *Store) putPending(d data, pending *store.Pending) (err error) {
+	delete(d, pendingKey)
+	if pending != nil {
+		d[pendingKey], err = format.EncodePending(s.config.Keys, pending.Key, format.Note{Request: pending.Name, Since: pending.Since})
+	}
+	return err
+}
+
+// decode passes over a damaged pair, and over a damaged pending key, which costs one request at most.
+func (s *Store) decode(d data) (store.State, error) {
+	current, err := s.entry(d)
+	state := store.State{Current: current}
+	if format.IsDamage(err) {
+		state.Damage = fmt.Errorf("the pair in the Secret %s: %w", s.config.Name, err)
+	} else if err != nil {
+		return store.State{}, err
+	}
+	key, note, err := format.DecodePending(s.config.Keys, d[pendingKey])
+	if err == nil {
+		state.Pending = &store.Pending{Key: key, Name: note.Request, Since: note.Since}
+	} else if !format.IsDamage(err) {
+		return store.State{}, fmt.Errorf("%s: %w", pendingKey, err)
+	}
+	return state, nil
+}
+
+func (s *Store) entry(d data) (*store.Entry, error) {
+	if len(d[corev1.TLSCertKey])+len(d[corev1.TLSPrivateKeyKey]) == 0 {
+		return nil, nil
+	}
+	chain, chainErr := pemfile.ParseWith(s.config.Keys, d[corev1.TLSCertKey])
+	key, keyErr := pemfile.ParseWith(s.config.Keys, d[corev1.TLSPrivateKeyKey])
+	if err := cmp.Or(keyErr, chainErr); err != nil {
+		return nil, err
+	}
+	pair, err := pemfile.Contents{Certificates: chain.Certificates, Keys: key.Keys}.Pair()
+	if err != nil {
+		return nil, err
+	}
+	note := format.FindNote(string(d[noteKey]))
+	if note.SHA256 != fingerprint(pair) {
+		return &store.Entry{Pair: pair}, nil // Someone else has replaced the pair.
+	}
+	return &store.Entry{Pair: pair, Received: note.Received, Signer: note.Signer, Requested: note.Requested}, nil
+}
+
+func fingerprint(pair *tls.Certificate) string {
+	return fmt.Sprintf("%x", sha256.Sum256(pair.Certificate[0]))
+}

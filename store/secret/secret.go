@@ -1,0 +1,142 @@
+// Package secret keeps a certificate in a kubernetes.io/tls Secret, for an agent
+// in a pod with no disk. Replicas can share the Secret: they make one request
+// between them, and all serve its result.
+package secret
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/keys"
+	"github.com/certrotor/certrotor/store"
+)
+
+// Client is the part of the API that a Store needs. A clientset's CoreV1().Secrets(namespace) is one.
+type Client interface {
+	Get(context.Context, string, metav1.GetOptions) (*corev1.Secret, error)
+	List(context.Context, metav1.ListOptions) (*corev1.SecretList, error)
+	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
+	Create(context.Context, *corev1.Secret, metav1.CreateOptions) (*corev1.Secret, error)
+	Update(context.Context, *corev1.Secret, metav1.UpdateOptions) (*corev1.Secret, error)
+}
+
+// Config names a Secret, which need not exist.
+type Config struct {
+	Client Client
+	Name   string
+	// Keys encodes and decodes keys that are not plain ones. Give it the manager's Config.Keys.
+	Keys keys.Provider
+}
+
+// A Store is a manager's Store. A write fails with [store.ErrConflict] unless
+// the Secret is as this Store last read or wrote it.
+type Store struct {
+	config Config
+	// busy is held through a call to the API. A mutex would stop the clock of testing/synctest.
+	busy chan struct{}
+	// seen is nil if there was no Secret.
+	seen *corev1.Secret
+}
+
+// New checks config, and sends nothing.
+func New(config Config) (*Store, error) {
+	if config.Client == nil {
+		return nil, errors.New("the Secret store needs a client")
+	}
+	if len(validation.IsDNS1123Subdomain(config.Name)) > 0 {
+		return nil, fmt.Errorf("%q cannot be the name of a Secret; use lower-case letters, digits, dashes and dots", config.Name)
+	}
+	return &Store{config: config, busy: make(chan struct{}, 1)}, nil
+}
+
+func (s *Store) lock() (unlock func()) {
+	s.busy <- struct{}{}
+	return func() { <-s.busy }
+}
+
+// LoadContext reads the Secret. One that is missing is empty.
+func (s *Store) LoadContext(ctx context.Context) (store.State, error) {
+	defer s.lock()()
+	found, err := s.config.Client.Get(ctx, s.config.Name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		s.seen = nil
+		return store.State{}, nil
+	}
+	var state store.State
+	if err == nil {
+		state, err = s.decode(found.Data)
+	}
+	if err != nil {
+		return store.State{}, fmt.Errorf("read the Secret %s: %w", s.config.Name, err)
+	}
+	s.seen = found
+	return state, nil
+}
+
+// SaveContext replaces tls.crt and tls.key.
+func (s *Store) SaveContext(ctx context.Context, entry store.Entry) error {
+	return s.write(ctx, func(d data) error { return s.putEntry(d, entry) })
+}
+
+// SavePendingContext replaces the pending request. Nil removes it.
+func (s *Store) SavePendingContext(ctx context.Context, pending *store.Pending) error {
+	return s.write(ctx, func(d data) error { return s.putPending(d, pending) })
+}
+
+// Load is [Store.LoadContext] without a context.
+func (s *Store) Load() (store.State, error) { return s.LoadContext(context.Background()) }
+
+// Save is [Store.SaveContext] without a context.
+func (s *Store) Save(entry store.Entry) error { return s.SaveContext(context.Background(), entry) }
+
+// SavePending is [Store.SavePendingContext] without a context.
+func (s *Store) SavePending(pending *store.Pending) error {
+	return s.SavePendingContext(context.Background(), pending)
+}
+
+func (s *Store) write(ctx context.Context, edit func(data) error) error {
+	defer s.lock()()
+	next := cmp.Or(s.seen.DeepCopy(), &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: s.config.Name}, Type: corev1.SecretTypeTLS})
+	if next.Data == nil {
+		next.Data = data{corev1.TLSCertKey: {}, corev1.TLSPrivateKeyKey: {}} // The type requires both.
+	}
+	err := edit(next.Data)
+	if err == nil && s.seen == nil {
+		next, err = s.config.Client.Create(ctx, next, metav1.CreateOptions{})
+	} else if err == nil {
+		next, err = s.config.Client.Update(ctx, next, metav1.UpdateOptions{})
+	}
+	if apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err) && s.seen != nil {
+		err = store.ErrConflict
+	}
+	if err != nil {
+		return fmt.Errorf("write the Secret %s: %w", s.config.Name, err)
+	}
+	s.seen = next
+	return nil
+}
+
+// Watch calls changed when someone else has changed the Secret, until ctx ends.
+// While the watch fails, it does so at each new try.
+func (s *Store) Watch(ctx context.Context, changed func()) {
+	stream := listwatch.Stream[*corev1.Secret, *corev1.SecretList]{API: s.config.Client, FieldSelector: listwatch.ByName(s.config.Name)}
+	for found, err := range stream.One(ctx) {
+		if err != nil || !s.hasSeen(found) {
+			changed()
+		}
+	}
+}
+
+func (s *Store) hasSeen(found *corev1.Secret) bool {
+	defer s.lock()()
+	return found == s.seen || found != nil && s.seen != nil && found.ResourceVersion == s.seen.ResourceVersion
+}
