@@ -1,0 +1,101 @@
+package certificate
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"time"
+
+	"k8s.io/client-go/util/keyutil"
+
+	"github.com/certrotor/certrotor/internal/names"
+	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/wallclock"
+	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/store"
+)
+
+// nativeStore also returns how often to load it.
+func nativeStore(s Store) (manager.Store, time.Duration) {
+	switch s := s.(type) {
+	case nil:
+		return new(store.Memory), 0
+	case *fileStore:
+		return s, wallclock.FilePoll
+	}
+	return &ownStore{theirs: s}, 0
+}
+
+// An ownStore is a program's own Store. That has room for a pair alone, so the rest stays in memory.
+type ownStore struct {
+	store.Memory
+	theirs Store
+	// wanted is the first template's names.
+	wanted names.Set
+}
+
+func (s *ownStore) Load() (store.State, error) {
+	state, _ := s.Memory.Load()
+	pair, err := s.theirs.Current()
+	if _, empty := errors.AsType[*NoCertKeyError](err); empty || err == nil && (pair == nil || len(pair.Certificate) == 0) {
+		return store.State{Pending: state.Pending}, nil
+	} else if err != nil {
+		return store.State{}, err
+	}
+	if state.Current == nil || !bytes.Equal(state.Current.Pair.Certificate[0], pair.Certificate[0]) {
+		state.Current = &store.Entry{Pair: pair}
+		// With no record of the request, a name that the signer added must not cost a new one at each start.
+		if leaf, err := x509.ParseCertificate(pair.Certificate[0]); err == nil && len(s.wanted.Without(names.Of(leaf))) == 0 {
+			state.Current.Requested = s.wanted
+		}
+	}
+	return state, nil
+}
+
+func (s *ownStore) Save(entry store.Entry) error {
+	// Stores expect the key in SEC 1 or PKCS #1, as client-go gives it.
+	key, err := keyutil.MarshalPrivateKeyToPEM(entry.Pair.PrivateKey)
+	if err == nil {
+		_, err = s.theirs.Update(pemfile.EncodeCertificates(entry.Pair.Certificate...), key)
+	}
+	if err != nil {
+		return err
+	}
+	return s.Memory.Save(entry)
+}
+
+// bootstrapPair goes into an empty store too, since a kubeconfig may name that store's file.
+func (a *adapter) bootstrapPair() (*tls.Certificate, error) {
+	c := a.config
+	if len(c.BootstrapCertificatePEM) == 0 || len(c.BootstrapKeyPEM) == 0 {
+		return nil, nil
+	}
+	pair, err := parsePair(c.BootstrapCertificatePEM, c.BootstrapKeyPEM)
+	if c.CertificateStore != nil {
+		stored, storeErr := c.CertificateStore.Current()
+		if stored != nil {
+			return pair, nil // A bad bootstrap pair is not needed.
+		}
+		if _, empty := errors.AsType[*NoCertKeyError](storeErr); empty && err == nil {
+			if _, err := c.CertificateStore.Update(c.BootstrapCertificatePEM, c.BootstrapKeyPEM); err != nil {
+				a.native.Logger.Warn("cannot store the bootstrap pair", "error", err)
+			}
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the bootstrap pair: %w", err)
+	}
+	return pair, nil
+}
+
+func parsePair(certPEM, keyPEM []byte) (*tls.Certificate, error) {
+	chain, chainErr := pemfile.Parse(certPEM)
+	key, keyErr := pemfile.Parse(keyPEM)
+	if err := cmp.Or(chainErr, keyErr); err != nil {
+		return nil, err
+	}
+	return pemfile.Contents{Certificates: chain.Certificates, Keys: key.Keys}.Pair()
+}
