@@ -9,15 +9,20 @@ import (
 	"github.com/certrotor/certrotor/store"
 )
 
-// check holds a Manager at rest to the invariants: it serves the certificate in
-// hand exactly while that is valid, and says why it backs off.
+// check holds a Manager at rest to the invariants: it serves the newest
+// certificate exactly while that is valid, and says why it backs off.
 func (w *world) check() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	current, status := w.process.Current(), w.process.Status()
-	w.require(current == nil || current.Leaf.Equal(w.inHand), "another certificate is served than the one in hand")
+	w.seeServed()
+	awaitsStore := !w.writeBegan.IsZero() && !w.storeHangs()
+	w.require(current == nil || awaitsStore || current.Leaf.Equal(w.newest), "another certificate is served than the newest")
 	if time.Since(w.steppedAt) >= time.Minute {
-		valid := w.inHand != nil && w.hostClock.Now().Before(w.inHand.NotAfter)
+		w.require(current == nil || w.hostClock.Now().Before(current.Leaf.NotAfter), "an expired certificate is served")
+	}
+	if time.Since(w.steppedAt) >= time.Minute && !awaitsStore {
+		valid := w.newest != nil && w.hostClock.Now().Before(w.newest.NotAfter)
 		w.require(valid == (current != nil), "valid: %t, but served: %t", valid, current != nil)
 		w.require(status.State != manager.Idle || w.hostClock.Now().Before(status.RotateAt), "idle past the deadline")
 	}
@@ -45,8 +50,8 @@ func (w *world) checkStore() store.State {
 
 // checkRecovery wants a right certificate after the faults, and then plain rotations.
 func (w *world) checkRecovery() {
-	// One back-off may be under way, and lead to an old bad answer and so to a second.
-	const patience = 2*30*time.Minute + time.Minute
+	// One back-off may be under way, and lead to an old bad answer and so to a second. So may a write that hangs.
+	const patience = 2*30*time.Minute + 2*time.Minute
 	for start := time.Now(); !w.isWell(); w.pass(30 * time.Second) {
 		if time.Since(start) > patience {
 			w.t.Fatalf("no recovery; the status is: %s", w.process.Status())
@@ -55,7 +60,8 @@ func (w *world) checkRecovery() {
 	before := w.snapshot().requests
 	for range 8 {
 		time.Sleep(healthyLifetime / 4)
-		if w.settle(); w.process.Current() == nil {
+		w.settle()
+		if w.process.Current() == nil {
 			w.t.Fatalf("a gap without any fault; the status is: %s", w.process.Status())
 		}
 	}

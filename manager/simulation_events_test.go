@@ -13,6 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/store"
 )
 
@@ -29,13 +30,23 @@ func events() map[string]func(*world) {
 	return map[string]func(*world){
 		"restart": (*world).restart,
 		"kill": func(w *world) {
-			fuse := rapid.IntRange(1, 12).Draw(w.t, "steps to live")
-			w.change(func() { w.process.fuse = fuse })
+			stepsLeft := rapid.IntRange(1, 12).Draw(w.t, "steps to live")
+			w.change(func() { w.process.stepsLeft = stepsLeft })
 		},
 		"damage the current file": (*world).damage,
 		"disk errors": func(w *world) {
 			kind := rapid.IntRange(0, 7).Draw(w.t, "failing writes")
 			w.change(func() { w.faults.noSave, w.faults.noPending, w.faults.lateFailure = kind&1 > 0, kind&2 > 0, kind&4 > 0 })
+		},
+		"a slow or hanging disk": func(w *world) {
+			delay := pick(w, "for each write", 0, 1700*time.Millisecond, 7300*time.Millisecond, 50*time.Minute)
+			w.change(func() { w.faults.writeDelay = delay })
+		},
+		"the store is emptied": func(w *world) {
+			w.change(func() { w.excuse(); w.memory, w.durable = store.Memory{}, nil })
+			if w.folder.Dir != "" {
+				testpki.Must(0, os.RemoveAll(w.folder.Dir))
+			}
 		},
 
 		"API errors": func(w *world) {
@@ -44,7 +55,7 @@ func events() map[string]func(*world) {
 			pattern := pick[uint8](w, "calls that fail", 0xff, 0b01010101, 0b00010001, 0b11101110)
 			w.change(func() { w.faults.api, w.faults.apiPattern = err, pattern })
 		},
-		"deaf watches": func(w *world) { w.change(func() { w.faults.deafWatches = !w.faults.deafWatches }) },
+		"silent watches": func(w *world) { w.change(func() { w.faults.silentWatches = !w.faults.silentWatches }) },
 		"end the watches": func(w *world) {
 			w.change(w.disturbed)
 			pick(w, "closed or expired", w.cluster.CloseWatches, w.cluster.ExpireWatches)()
@@ -67,7 +78,7 @@ func events() map[string]func(*world) {
 				w.pass(time.Second)
 			}
 		},
-		"renew": func(w *world) { w.change(w.disturbed); w.process.Renew() },
+		"renew": func(w *world) { w.change(func() { w.disturbed(); w.changeBudget = budget{} }); w.process.Renew() },
 		"rejection": func(w *world) {
 			cause := pick(w, "cause", errUnauthorized, nil)
 			w.change(func() { w.disturbed(); w.excuse(); w.rejected = w.process.Current() })
@@ -157,7 +168,8 @@ func (w *world) damage() {
 		w.t.Fatalf("the store does not load: %v", err)
 	}
 	w.change(func() {
-		if w.excuse(); fallback.Current != nil {
+		w.excuse()
+		if fallback.Current != nil {
 			w.durable = fallback.Current.Pair.Leaf
 		} else {
 			w.durable = nil
@@ -168,11 +180,12 @@ func (w *world) damage() {
 
 // heal ends every fault. What the faults left behind, in the cluster and on the host, stays.
 func (w *world) heal() {
-	w.change(func() { w.process.fuse = 0 })
+	w.change(func() { w.process.stepsLeft = 0 })
 	w.correctClock()
 	w.healCluster()
 	w.process.SetRejected(nil, nil)
-	if w.settle(); w.wanted == nil {
+	w.settle()
+	if w.wanted == nil {
 		w.want([]string{"a.test"})
 	}
 	for _, request := range w.cluster.Requests() {

@@ -7,6 +7,7 @@ import (
 	"math/bits"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/test/testpki"
+	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
 )
@@ -21,7 +23,7 @@ import (
 var errKilled = errors.New("killed")
 
 // A process is one run of a Manager. It stands between that and the store and
-// the API, where it applies the faults and tells the ledger what it sees.
+// the API, where it applies the faults and tells the invariants what it sees.
 type process struct {
 	*manager.Manager
 	w       *world
@@ -30,8 +32,8 @@ type process struct {
 	ctx     context.Context
 	kill    context.CancelFunc
 	running sync.WaitGroup
-	// fuse, if positive, is the number of steps until the kill. Each effect has one before it and one after.
-	fuse int
+	// stepsLeft, if positive, is the number of steps until the kill. Each effect has one before it and one after.
+	stepsLeft int
 	// open counts the API calls and watches that have not ended.
 	open atomic.Int32
 }
@@ -67,7 +69,8 @@ func (p *process) stop() {
 func (p *process) step(note func()) bool {
 	p.w.mu.Lock()
 	defer p.w.mu.Unlock()
-	if p.fuse--; p.fuse == 0 || p.w.breach != nil {
+	p.stepsLeft--
+	if p.stepsLeft == 0 || p.w.breach != nil {
 		p.kill()
 	}
 	if p.ctx.Err() == nil {
@@ -93,9 +96,16 @@ func effect[R any](p *process, note func(), do func() (R, error)) (none R, err e
 func (p *process) Load() (store.State, error) { return p.store.Load() }
 
 func (p *process) write(fails *bool, note func(), do func() error) error {
-	_, err := effect(p, note, func() (_ struct{}, err error) {
+	var delay time.Duration
+	_, err := effect(p, func() { note(); delay, p.w.writeBegan = p.w.faults.writeDelay, time.Now() }, func() (_ struct{}, err error) {
+		lives := delay == 0 || wallclock.Sleep(p.ctx, delay)
 		p.w.mu.Lock()
 		defer p.w.mu.Unlock()
+		p.w.seeServed()
+		p.w.writeBegan, p.w.behindSlowWrite = time.Time{}, delay > 0
+		if !lives {
+			return struct{}{}, errKilled
+		}
 		if !*fails || p.w.faults.lateFailure {
 			err = do()
 		}
@@ -129,9 +139,9 @@ func (p *process) List(ctx context.Context, options metav1.ListOptions) (*certv1
 }
 
 func (p *process) Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-	var deaf bool
-	watcher, err := effect(p, func() { p.w.called(); deaf = p.w.faults.deafWatches }, func() (watch.Interface, error) {
-		if deaf {
+	var silent bool
+	watcher, err := effect(p, func() { p.w.called(); silent = p.w.faults.silentWatches }, func() (watch.Interface, error) {
+		if silent {
 			return watch.NewFake(), nil
 		}
 		return p.api.Watch(ctx, options)
@@ -159,7 +169,8 @@ func (w *world) apiFault(call fake.Call) error {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.faults.apiPattern = bits.RotateLeft8(w.faults.apiPattern, 1); w.faults.apiPattern&1 == 0 {
+	w.faults.apiPattern = bits.RotateLeft8(w.faults.apiPattern, 1)
+	if w.faults.apiPattern&1 == 0 {
 		return nil
 	}
 	return w.faults.api

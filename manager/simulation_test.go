@@ -11,7 +11,7 @@ import (
 )
 
 // TestSimulation plays random histories of faults, and holds the Manager to the
-// invariants in [ledger] and [world.check], and to recovery once the faults stop.
+// invariants in [invariants] and [world.check], and to recovery once the faults stop.
 //
 // The seed fixes the faults, the keys and the jitter, but not the order of goroutines.
 // For more histories or other ones, pass -rapid.checks or -rapid.seed.

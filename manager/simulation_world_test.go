@@ -36,7 +36,7 @@ type world struct {
 	// wanted is nil while there is no template.
 	wanted  []string
 	process *process
-	ledger
+	invariants
 }
 
 // faults are those of the network and the disk.
@@ -44,10 +44,12 @@ type faults struct {
 	// api fails the calls whose bits are set in apiPattern, which repeats.
 	api        error
 	apiPattern uint8
-	// deafWatches are opened, and then say nothing.
-	deafWatches bool
+	// silentWatches are opened, and then say nothing.
+	silentWatches bool
 	// noSave and noPending fail writes; with lateFailure, after they took effect.
 	noSave, noPending, lateFailure bool
+	// writeDelay is the time that each write takes.
+	writeDelay time.Duration
 }
 
 func newWorld(t *rapid.T) *world {
@@ -115,7 +117,8 @@ func (w *world) restart() {
 
 // settle lets the Manager come to rest, restarts it if it was killed, and checks it.
 func (w *world) settle() {
-	if synctest.Wait(); w.process.ctx.Err() != nil && w.snapshot().breach == nil {
+	synctest.Wait()
+	if w.process.ctx.Err() != nil && w.snapshot().breach == nil {
 		w.restart()
 		synctest.Wait()
 	}
@@ -135,8 +138,8 @@ func (w *world) pass(d time.Duration) {
 	}
 }
 
-func (w *world) snapshot() ledger {
+func (w *world) snapshot() invariants {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.ledger
+	return w.invariants
 }

@@ -17,25 +17,30 @@ import (
 	"github.com/certrotor/certrotor/store"
 )
 
-// A ledger judges each request and each new certificate as it happens.
-// Its methods need the world's lock.
-type ledger struct {
+// The invariants judge each request and each new certificate as it happens.
+// Their methods need the world's lock.
+type invariants struct {
 	// breach is the first broken invariant.
 	breach error
 
-	// inHand is the newest certificate that this process has had, and durable the newest in the store.
-	inHand, durable *x509.Certificate
+	// newest is the newest certificate that this process has had, and durable the newest in the store.
+	newest, durable *x509.Certificate
 	rejected        *tls.Certificate
+	// judged has the serial numbers of this process's certificates, and writeBegan is zero between writes.
+	judged     map[string]bool
+	writeBegan time.Time
+	// behindSlowWrite means that a certificate may reach the store well after it was judged.
+	behindSlowWrite bool
 
 	requests, calls                         int
 	requestBudget, changeBudget, callBudget budget
 	seen                                    map[string]bool
-	latest                                  sighting
+	latest                                  seenRequest
 	keyAtRisk                               bool
 }
 
-// A sighting is a request.
-type sighting struct {
+// A seenRequest has reached the API.
+type seenRequest struct {
 	name    string
 	request *x509.CertificateRequest
 	// excused means that it may be given up: it was not needed for a while, or its key could not be stored.
@@ -50,29 +55,46 @@ func (b *budget) spend(burst int, every time.Duration) bool {
 	return time.Until(b.paid) <= time.Duration(burst)*every
 }
 
-func (l *ledger) require(holds bool, format string, args ...any) {
-	if !holds && l.breach == nil {
-		l.breach = fmt.Errorf(format, args...)
+func (v *invariants) require(holds bool, format string, args ...any) {
+	if !holds && v.breach == nil {
+		v.breach = fmt.Errorf(format, args...)
 	}
 }
 
-func (l *ledger) excuse() { l.latest.excused = true }
+func (v *invariants) excuse() { v.latest.excused = true }
 
 // disturbed allows for the reaction to one event.
-func (l *ledger) disturbed() { l.requestBudget, l.callBudget = budget{}, budget{} }
+func (v *invariants) disturbed() { v.requestBudget, v.callBudget = budget{}, budget{} }
 
-func (l *ledger) restarted() {
-	l.disturbed()
-	l.changeBudget, l.inHand, l.rejected = budget{}, l.durable, nil
+func (v *invariants) restarted() {
+	v.disturbed()
+	v.changeBudget, v.newest, v.rejected = budget{}, v.durable, nil
+	v.judged = map[string]bool{}
+	if v.durable != nil {
+		v.judged[v.durable.SerialNumber.String()] = true
+	}
 }
 
-func (l *ledger) called() {
-	l.calls++
-	l.require(l.callBudget.spend(25, 3*time.Second), "a flood of API calls")
+// storeHangs reports whether the Manager may go on without the store.
+func (v *invariants) storeHangs() bool {
+	return !v.writeBegan.IsZero() && time.Since(v.writeBegan) >= 5*time.Second
 }
 
-func (l *ledger) holdsLatestAnswer() bool {
-	return l.inHand != nil && l.latest.request != nil && pemfile.SameKey(l.inHand.PublicKey, l.latest.request.PublicKey)
+// seeServed takes note of a certificate that is served without having gone to the store.
+func (w *world) seeServed() {
+	if current := w.process.Current(); current != nil && !w.judged[current.Leaf.SerialNumber.String()] {
+		w.require(w.storeHangs(), "a certificate was served before it went to the store")
+		w.judged[current.Leaf.SerialNumber.String()], w.newest = true, current.Leaf
+	}
+}
+
+func (v *invariants) called() {
+	v.calls++
+	v.require(v.callBudget.spend(25, 3*time.Second), "a flood of API calls")
+}
+
+func (v *invariants) holdsLatestAnswer() bool {
+	return v.newest != nil && v.latest.request != nil && pemfile.SameKey(v.newest.PublicKey, v.latest.request.PublicKey)
 }
 
 // preparing sees each pending key on its way to the store. Once an answered request
@@ -90,6 +112,7 @@ func (w *world) requested(object *certv1.CertificateSigningRequest) {
 	}
 	w.seen[object.Name] = true
 	w.requests++
+	w.seeServed()
 	w.require(w.requestBudget.spend(8, 10*time.Second), "a flood of requests")
 	request := testpki.Must(csrobject.Parse(object.Spec.Request))
 	w.require(slices.Equal(request.DNSNames, w.wanted), "a request for %v while %v is wanted", request.DNSNames, w.wanted)
@@ -102,7 +125,7 @@ func (w *world) requested(object *certv1.CertificateSigningRequest) {
 			w.require(w.changeBudget.spend(10+1, time.Minute), "flapping names are not held back")
 		}
 	}
-	w.latest = sighting{name: object.Name, request: request, excused: w.keyAtRisk || w.skew() != 0}
+	w.latest = seenRequest{name: object.Name, request: request, excused: w.keyAtRisk || w.storeHangs() || w.skew() != 0}
 }
 
 // isSpent reports whether a request was refused, or has an answer that is of no use.
@@ -133,18 +156,22 @@ func hasAll(leaf *x509.Certificate, names []string) bool {
 
 // accepted sees each certificate on its way to the store.
 func (w *world) accepted(pair *tls.Certificate) {
-	if pair.Leaf.Equal(w.inHand) {
-		return // The write is being retried.
+	if w.judged[pair.Leaf.SerialNumber.String()] {
+		return // The write is late, or is being repeated.
 	}
+	w.judged[pair.Leaf.SerialNumber.String()] = true
 	old := w.process.Current()
 	w.require(old != pair, "a certificate was served before it went to the store")
+	w.newest = pair.Leaf
+	if w.behindSlowWrite {
+		return
+	}
 	w.require(w.isSound(pair.Leaf), "a bad answer was accepted")
 	if old != nil && old != w.rejected && w.isSound(old.Leaf) && old.Leaf.NotAfter.Sub(w.hostClock.Now()) > time.Minute {
 		for _, name := range w.wanted {
 			w.require(!hasAll(old.Leaf, []string{name}) || hasAll(pair.Leaf, []string{name}), "%s is wanted, and was given up", name)
 		}
 	}
-	w.inHand = pair.Leaf
 }
 
-func (l *ledger) stored(leaf *x509.Certificate) { l.durable = leaf }
+func (v *invariants) stored(leaf *x509.Certificate) { v.durable = leaf }
