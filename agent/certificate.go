@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/internal/kube"
@@ -14,6 +15,7 @@ import (
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
+	"github.com/certrotor/certrotor/store/secret"
 )
 
 // A Certificate is one for any signer, subject and names.
@@ -30,7 +32,7 @@ type Certificate struct {
 	// Dir keeps it, with Keep generations. They default to the Agent's Dir, and three.
 	Dir  string
 	Keep int
-	// Secret, if set, keeps it in place of Dir, and lets replicas share it.
+	// Secret, if set, keeps it in place of Dir, and lets replicas share it. A Dir then gets only its status.
 	Secret types.NamespacedName
 
 	Credentials Credentials
@@ -58,6 +60,8 @@ func (c Certificate) validate() error {
 	switch {
 	case c.Dir == "" && !c.inSecret():
 		return errors.New("no folder or Secret for the certificate is named")
+	case c.inSecret() && len(validation.IsDNS1123Label(c.Secret.Namespace))+len(validation.IsDNS1123Subdomain(c.Secret.Name)) > 0:
+		return fmt.Errorf("%q cannot name a Secret; write NAMESPACE/NAME, in lower-case letters, digits and dashes", c.Secret)
 	case c.Keep < 0:
 		return fmt.Errorf("cannot keep %d generations; keep at least 1", c.Keep)
 	}
@@ -102,6 +106,15 @@ func (c Certificate) open(a *Agent, p *parts) error {
 }
 
 func (c Certificate) openStore(a *Agent, p *parts) (manager.Store, error) {
+	if c.inSecret() {
+		return secret.New(secret.Config{Name: c.Secret.Name, Keys: c.Keys, Client: freshSecrets(func() (secret.Client, error) {
+			conn, err := a.connect(c.Credentials)
+			if err != nil {
+				return nil, err
+			}
+			return kube.Secrets().On(conn, c.Secret.Namespace)
+		})})
+	}
 	files, err := store.Open(c.files())
 	if err != nil {
 		return nil, err

@@ -30,6 +30,9 @@ func (a *Agent) Once(ctx context.Context) error {
 	for len(ended) == 0 && (state.required != nil || state.preferred != nil) && wallclock.Sleep(ctx, 10*time.Millisecond) {
 		state = a.progress()
 	}
+	if ctx.Err() != nil {
+		state = a.progress()
+	}
 	stop()
 	if err := <-ended; err != nil {
 		return err

@@ -38,11 +38,15 @@ func newFleet(t testing.TB, options controlplane.Options) fleet {
 	return fleet{cluster, testfiles.Read(cluster.BootstrapKubeconfig())}
 }
 
-// approveServing approves every serving request, without a look at it, until stop is called.
 func (f fleet) approveServing(t testing.TB) (stop func()) {
+	return f.approve(t, certv1.KubeletServingSignerName)
+}
+
+// approve approves every request to signer, without a look at it, until stop is called.
+func (f fleet) approve(t testing.TB, signer string) (stop func()) {
 	requests := f.Admin.CertificatesV1().CertificateSigningRequests()
 	stream := listwatch.Stream[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList]{
-		API: requests, FieldSelector: "spec.signerName=" + certv1.KubeletServingSignerName,
+		API: requests, FieldSelector: "spec.signerName=" + signer,
 	}
 	return testrun.Start(t, func(ctx context.Context) error {
 		var approving sync.WaitGroup

@@ -79,6 +79,9 @@ func setFlag(flags *pflag.FlagSet, flag *pflag.Flag, node *yaml.Node) error {
 	if isRepeatable(flag) {
 		values = items(node)
 	}
+	if mapping := resolve(node); mapping.Kind == yaml.MappingNode && (flag.Name == "label" || flag.Name == "annotation") {
+		values = joinPairs(mapping)
+	}
 	for _, value := range values {
 		text := value.Value
 		switch {
@@ -96,6 +99,15 @@ func setFlag(flags *pflag.FlagSet, flag *pflag.Flag, node *yaml.Node) error {
 		}
 	}
 	return nil
+}
+
+// joinPairs lets KEY=VALUE pairs stand as a mapping, as they do in Kubernetes' files.
+func joinPairs(mapping *yaml.Node) (pairs []*yaml.Node) {
+	for pair := range slices.Chunk(mapping.Content, 2) {
+		value := resolve(pair[1])
+		pairs = append(pairs, &yaml.Node{Kind: value.Kind, Value: pair[0].Value + "=" + value.Value})
+	}
+	return pairs
 }
 
 // spellBool takes yes, no, on and off too, as Kubernetes' files do.

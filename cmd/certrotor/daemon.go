@@ -50,8 +50,13 @@ type daemon struct {
 }
 
 func (d *daemon) run(ctx context.Context, config agent.Config) (err error) {
+	if d.once {
+		var release func()
+		ctx, release = withTimeLimit(ctx, d.timeout)
+		defer release()
+	}
 	config.Logger = d.log
-	if d.agent, err = agent.New(config); err != nil {
+	if d.agent, err = d.open(ctx, config); err != nil {
 		return err
 	}
 	defer d.agent.Close()
@@ -61,7 +66,7 @@ func (d *daemon) run(ctx context.Context, config agent.Config) (err error) {
 	}
 	if d.once {
 		defer background(ctx, d.log, monitor)()
-		return d.runOnce(ctx)
+		return d.agent.Once(ctx)
 	}
 	return runTasks(ctx, d.agent.Run, d.notifySystemd, d.keepMemoryLow, func(ctx context.Context) error {
 		d.followHangups(ctx, monitor)
@@ -77,12 +82,32 @@ func (d *daemon) listen(port monitorFlags) (task, error) {
 	return port.listen(d.log, d.agent.Ready, collectors...)
 }
 
-func (d *daemon) runOnce(parent context.Context) error {
-	ctx, stop := context.WithCancelCause(context.WithoutCancel(parent))
-	defer stop(nil)
-	defer context.AfterFunc(parent, func() { stop(errors.New("stopped early")) })()
-	if d.timeout > 0 {
-		defer time.AfterFunc(d.timeout, func() { stop(fmt.Errorf("gave up after %v", d.timeout)) }).Stop()
+// open holds --once to its time limit even if a file is huge or its disk hangs. The process then exits.
+func (d *daemon) open(ctx context.Context, config agent.Config) (*agent.Agent, error) {
+	if !d.once {
+		return agent.New(config)
 	}
-	return d.agent.Once(ctx)
+	var opened *agent.Agent
+	ended := make(chan error, 1)
+	go func() {
+		var err error
+		opened, err = agent.New(config)
+		ended <- err
+	}()
+	select {
+	case err := <-ended:
+		return opened, err
+	case <-ctx.Done():
+		return nil, fmt.Errorf("%w: still reading the files", context.Cause(ctx))
+	}
+}
+
+// withTimeLimit gives each way to end a cause that can start a message. Zero is no limit.
+func withTimeLimit(parent context.Context, limit time.Duration) (ctx context.Context, release func()) {
+	ctx, stop := context.WithCancelCause(context.WithoutCancel(parent))
+	context.AfterFunc(parent, func() { stop(errors.New("stopped early")) })
+	if limit > 0 {
+		time.AfterFunc(limit, func() { stop(fmt.Errorf("gave up after %v", limit)) })
+	}
+	return ctx, func() { stop(nil) }
 }

@@ -20,7 +20,7 @@ type requestFlags struct {
 	certificateFlags
 	outputFlags
 	operator            operatorFlags
-	name                string
+	name, secret        string
 	spec                csr.Spec
 	usages, uris        []string
 	labels, annotations []string
@@ -41,6 +41,9 @@ func newRequestCommand(a *app) *cobra.Command {
     --out-dir /etc/db/tls --exec "systemctl reload db"`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if f.secret != "" && !cmd.Flags().Changed("cert-dir") {
+				f.dir = "" // A pod may have no disk.
+			}
 			certificate, err := f.certificate()
 			if err := cmp.Or(err, d.validate()); err != nil {
 				return err
@@ -69,6 +72,7 @@ func (f *requestFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.annotations, "annotation", nil, "`KEY=VALUE` annotation for the request object; repeatable")
 	flags.StringVar(&f.spec.NamePrefix, "request-prefix", "", "`text` that starts the request object's name (default: certrotor- and the common name)")
 	flags.StringVar(&f.name, "name", "certificate", "keep the result as `NAME`-current.pem")
+	flags.StringVar(&f.secret, "secret", "", "keep the result in the Secret `NAMESPACE/NAME`, in place of --cert-dir; replicas can share it")
 	f.operator.register(flags)
 	f.certificateFlags.register(flags)
 	f.outputFlags.register(flags)
@@ -80,6 +84,12 @@ func (f *requestFlags) certificate() (c agent.Certificate, err error) {
 	c.KeyType, c.Keys = f.keys()
 	if f.spec.SignerName == "" {
 		return c, errors.New("--signer is required; name one, such as " + certv1.KubeAPIServerClientSignerName)
+	}
+	if f.secret != "" {
+		c.Secret.Namespace, c.Secret.Name, _ = strings.Cut(f.secret, "/")
+		if c.Secret.Namespace == "" || c.Secret.Name == "" {
+			return c, fmt.Errorf("--secret %q is not NAMESPACE/NAME", f.secret)
+		}
 	}
 	for _, usage := range f.usages {
 		c.Spec.Usages = append(c.Spec.Usages, certv1.KeyUsage(strings.ToLower(usage)))

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"crypto/tls"
 	"fmt"
 	"io"
@@ -44,7 +45,7 @@ func TestScripts(t *testing.T) {
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			"cluster": clusterCommand, "await": awaitCommand, "exits": exitsCommand, "get": getCommand, "pair": pairCommand,
-			"expand": expandCommand,
+			"expand": expandCommand, "crowd": crowdCommand,
 		},
 	})
 }
@@ -161,4 +162,11 @@ func expandCommand(ts *testscript.TestScript, _ bool, args []string) {
 func pairCommand(ts *testscript.TestScript, _ bool, args []string) {
 	pair := testpki.NewCA("ca").Leaf(testpki.Valid(testpki.Must(time.ParseDuration(args[1])), testpki.Must(time.ParseDuration(args[2]))))
 	ts.Check(os.WriteFile(ts.MkAbs(args[0]), append(pair.Cert, pair.Key...), 0o600))
+}
+
+// crowdCommand is "crowd FILE COUNT": it writes a pair after that many other keys.
+func crowdCommand(ts *testscript.TestScript, _ bool, args []string) {
+	pair, other := testpki.NewCA("ca").Leaf(), testpki.NewCA("other")
+	count := testpki.Must(strconv.Atoi(args[1]))
+	ts.Check(os.WriteFile(ts.MkAbs(args[0]), slices.Concat(bytes.Repeat(other.Key, count), pair.Cert, pair.Key), 0o600))
 }

@@ -8,6 +8,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -191,4 +192,21 @@ func TestSignalReachesOneProcess(t *testing.T) {
 		t.Fatal(err)
 	}
 	testrun.Await(t, "the signal", func() bool { return len(signals) == 1 })
+}
+
+func TestCommandRunsWithTenThousandAddresses(t *testing.T) {
+	t.Chdir(t.TempDir())
+	hooks := []deliver.Hook{deliver.Command("exec", `printf '%s %s' "$CERT_NAMES" "$CERT_NAMES_OMITTED" >names`)}
+	d, s, _ := start(t, deliver.Config{Hooks: hooks, Timeout: time.Minute})
+	s.rotate(func(c *x509.Certificate) {
+		c.DNSNames, c.IPAddresses = nil, nil
+		for i := range 10000 {
+			c.IPAddresses = append(c.IPAddresses, net.IPv4(192, 168, byte(i>>8), byte(i)))
+		}
+	})
+	testrun.Await(t, "the hook", func() bool { finished, _ := d.Finished(); return finished })
+	names, omitted, _ := strings.Cut(string(testfiles.Read("names")), " ")
+	if given := strings.Count(names, "IP:"); d.Err() != nil || given < 5000 || fmt.Sprint(10000-given) != omitted {
+		t.Errorf("%d names and %q omitted: %v", given, omitted, d.Err())
+	}
 }

@@ -147,10 +147,14 @@ func ofRequest(request *certv1.CertificateSigningRequest) Diagnosis {
 
 func awaitingApproval(request *certv1.CertificateSigningRequest) Diagnosis {
 	d := Diagnosis{"awaiting_approval", "the request is awaiting approval", "kubectl certificate approve " + request.Name}
-	switch request.Spec.SignerName {
-	case certv1.KubeletServingSignerName:
+	// The condition Waiting is from certrotor approve.
+	switch waiting := csrobject.Condition(request, "Waiting"); {
+	case waiting != nil:
+		d.Detail += fmt.Sprintf("; the approver says: %s: %s", waiting.Reason, waiting.Message)
+		d.Cure = "fix what the approver names"
+	case request.Spec.SignerName == certv1.KubeletServingSignerName:
 		d.Detail += "; check that an approver runs, such as certrotor approve, and read its log"
-	case certv1.KubeAPIServerClientKubeletSignerName:
+	case request.Spec.SignerName == certv1.KubeAPIServerClientKubeletSignerName:
 		role := "nodeclient"
 		if strings.HasPrefix(request.Spec.Username, "system:node:") {
 			role = "selfnodeclient"

@@ -19,6 +19,7 @@ func TestDiagnose(t *testing.T) {
 	failed := certv1.CertificateSigningRequestStatus{Conditions: []certv1.CertificateSigningRequestCondition{
 		{Type: certv1.CertificateApproved, Status: "True"}, {Type: certv1.CertificateFailed, Status: "True", Message: "bad subject"},
 	}}
+	waiting := certv1.CertificateSigningRequestStatus{Conditions: []certv1.CertificateSigningRequestCondition{{Type: "Waiting", Status: "True", Message: "no pin"}}}
 	for want, c := range map[string]struct {
 		code    int
 		request certv1.CertificateSigningRequest
@@ -31,6 +32,7 @@ func TestDiagnose(t *testing.T) {
 		"unauthorized: does not accept":     {code: http.StatusUnauthorized},
 		"unreachable: ":                     {code: http.StatusBadGateway},
 		"awaiting_approval: selfnodeclient": {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal}},
+		"awaiting_approval: no pin":         {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal, Status: waiting}},
 		"failed: bad subject":               {code: http.StatusOK, request: certv1.CertificateSigningRequest{Status: failed}},
 		"clock_skew: behind":                {code: http.StatusUnauthorized, ahead: time.Hour},
 		"clock_skew: ahead of":              {code: http.StatusOK, ahead: -time.Hour},

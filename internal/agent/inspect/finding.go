@@ -32,8 +32,9 @@ type Finding struct {
 	Agent       *Agent       `json:"agent,omitempty"`
 	Diagnoses   []Diagnosis  `json:"diagnoses,omitempty"`
 
-	// foreignUser is the common name of a certificate that another program stored.
-	foreignUser string
+	commonName string
+	// foreign means that another program stored the certificate.
+	foreign bool
 	// kubeletUser, if set, makes this certificate's requests.
 	kubeletUser string
 	unconfirmed bool

@@ -66,15 +66,13 @@ func (f *Finding) inspectFiles(files store.Config, report *control.Report, now t
 	f.File = files.CurrentPath()
 	if current := state.Current; current != nil {
 		f.Certificate = describe(chain.Leaf(current.Pair), report.Window(), current.Received)
-		if current.Received.IsZero() {
-			f.foreignUser = current.Pair.Leaf.Subject.CommonName
-		}
+		f.commonName, f.foreign = current.Pair.Leaf.Subject.CommonName, current.Received.IsZero()
 	}
 	f.judgeDates(now)
 	f.judgeDisk(files.Dir)
 	if state.Damage != nil {
 		f.flag(Attention, "damaged files: "+state.Damage.Error())
-	} else if f.foreignUser != "" && f.agentRuns() && report.Damage != "" {
+	} else if f.foreign && f.agentRuns() && report.Damage != "" {
 		f.flag(Attention, report.Damage)
 	}
 	if state.Pending != nil {

@@ -21,17 +21,22 @@ func WithKubelet(dir string, findings []Finding) []Finding {
 		return slices.IndexFunc(findings, func(f Finding) bool { return f.Name == prefix })
 	}
 	client, serving := named(node.ClientPrefix), named(node.ServingPrefix)
-	if client < 0 || findings[client].foreignUser == "" || findings[client].agentRuns() {
+	if client < 0 || findings[client].commonName == "" {
+		return findings
+	}
+	// An agent may keep the client certificate, and leave the other to the kubelet.
+	rotatesServing := kubelet.Using(dir).RotatesServing
+	if !rotatesServing && (!findings[client].foreign || findings[client].agentRuns()) {
 		return findings
 	}
 	if serving < 0 {
 		files := store.Config{Dir: dir, Prefix: node.ServingPrefix}
-		missing := Finding{Name: files.Prefix, File: files.CurrentPath(), unconfirmed: !kubelet.Using(dir).RotatesServing}
+		missing := Finding{Name: files.Prefix, File: files.CurrentPath(), unconfirmed: !rotatesServing}
 		missing.flag(Invalid, "there is no certificate, so kubectl logs and kubectl exec fail on this node")
 		serving, findings = len(findings), append(findings, missing)
 	}
-	if !findings[serving].agentRuns() {
-		findings[serving].kubeletUser = findings[client].foreignUser
+	if f := findings[serving]; !f.agentRuns() && f.Pending == nil {
+		findings[serving].kubeletUser = findings[client].commonName
 	}
 	return findings
 }

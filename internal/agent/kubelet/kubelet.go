@@ -101,9 +101,9 @@ func seenBy(proc, path string) string {
 
 // read keeps the settings that the file does not have.
 func (k *Kubelet) read(path string) {
-	if data, err := pemfile.ReadFile(path); err == nil {
-		_ = yaml.Unmarshal(data, k)
-	}
+	data, _ := pemfile.ReadFile(path)
+	text, _ := pemfile.Text(data)
+	_ = yaml.Unmarshal([]byte(text), k)
 }
 
 func sameFolder(a, b string) bool {
