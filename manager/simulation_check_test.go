@@ -16,7 +16,7 @@ func (w *world) check() {
 	defer w.mu.Unlock()
 	current, status := w.process.Current(), w.process.Status()
 	w.seeServed()
-	awaitsStore := !w.writeBegan.IsZero() && !w.storeHangs()
+	awaitsStore := !w.writeBegan.IsZero() && time.Since(w.writeBegan) < 5*time.Second
 	w.require(current == nil || awaitsStore || current.Leaf.Equal(w.newest), "another certificate is served than the newest")
 	if time.Since(w.steppedAt) >= time.Minute {
 		w.require(current == nil || w.hostClock.Now().Before(current.Leaf.NotAfter), "an expired certificate is served")

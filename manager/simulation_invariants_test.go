@@ -75,9 +75,9 @@ func (v *invariants) restarted() {
 	}
 }
 
-// storeHangs reports whether the Manager may go on without the store.
+// storeHangs reports whether the Manager may go on without the store. It counts two writes in a row as one.
 func (v *invariants) storeHangs() bool {
-	return !v.writeBegan.IsZero() && time.Since(v.writeBegan) >= 5*time.Second
+	return !v.writeBegan.IsZero() && (v.behindSlowWrite || time.Since(v.writeBegan) >= 5*time.Second)
 }
 
 // seeServed takes note of a certificate that is served without having gone to the store.
