@@ -29,6 +29,9 @@ type Agent struct {
 	// statusChanged changes soon after the status of any certificate.
 	statusChanged latest.Value[time.Time]
 
+	// firstRequests has a place for each Certificate that is getting its first.
+	firstRequests chan struct{}
+
 	// mu orders Run, Update and Close.
 	mu sync.Mutex
 	// runCtx is nil until Run.
@@ -46,7 +49,7 @@ func New(config Config) (*Agent, error) {
 	if err := config.Validate(); err != nil {
 		return nil, err
 	}
-	a := &Agent{dir: config.Dir, log: cmp.Or(config.Logger, slog.Default())}
+	a := &Agent{dir: config.Dir, log: cmp.Or(config.Logger, slog.Default()), firstRequests: make(chan struct{}, firstRequestsAtOnce)}
 	var entries []*entry
 	var firstErr error
 	var keepsCertificate bool
@@ -80,7 +83,10 @@ func (a *Agent) Run(ctx context.Context) error {
 	if err := a.start(ctx); err != nil {
 		return err
 	}
+	var reporting sync.WaitGroup
+	reporting.Go(func() { a.keepReports(ctx) })
 	a.takeRenewalOrders(ctx)
+	reporting.Wait()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.closed = true

@@ -2,9 +2,11 @@ package agent
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -98,7 +100,7 @@ func (c Certificate) open(a *Agent, p *parts) error {
 	if err != nil {
 		return err
 	}
-	p.tasks = append(p.tasks, m.Run)
+	p.tasks = append(p.tasks, func(ctx context.Context) error { a.awaitTurn(ctx, m); return m.Run(ctx) })
 	p.readiness = append(p.readiness, func() error { _, err := m.GetCertificate(nil); return err })
 	kept := &certificate{name: c.Name, manager: m, files: c.files(), secret: c.Secret, window: c.Window}
 	a.keep(p, kept)
@@ -121,4 +123,24 @@ func (c Certificate) openStore(a *Agent, p *parts) (manager.Store, error) {
 	}
 	p.closers = append(p.closers, func() { _ = files.Close() })
 	return files, nil
+}
+
+const firstRequestsAtOnce, longestTurn = 2, 100 * time.Millisecond
+
+// awaitTurn spreads the first requests of many certificates. The threads, stacks and heap of one burst would stay for good.
+func (a *Agent) awaitTurn(ctx context.Context, m *manager.Manager) {
+	if m.Current() != nil {
+		return
+	}
+	select {
+	case a.firstRequests <- struct{}{}:
+	case <-ctx.Done():
+		return
+	}
+	go func() {
+		ctx, cancel := context.WithTimeout(ctx, longestTurn)
+		defer cancel()
+		_, _ = m.Wait(ctx)
+		<-a.firstRequests
+	}()
 }

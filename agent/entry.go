@@ -33,6 +33,9 @@ type parts struct {
 }
 
 func (p *parts) run(ctx context.Context) error {
+	if len(p.tasks) == 1 {
+		return p.tasks[0](ctx) // This spares a plain certificate a goroutine.
+	}
 	group, ctx := errgroup.WithContext(ctx)
 	for _, task := range p.tasks {
 		group.Go(func() error { return task(ctx) })

@@ -15,13 +15,17 @@ func (d *daemon) keepMemoryLow(ctx context.Context) error {
 	if os.Getenv("GOGC") != "" {
 		return nil
 	}
+	const gcPercent = 25
+	// A node's bootstrap runs at full speed for a second. With more certificates, the heap would stay spread out.
+	if len(d.agent.Status()) > 2 {
+		debug.SetGCPercent(gcPercent)
+	}
 	for {
 		changed := d.agent.StatusChanged()
 		if !wallclock.Sleep(ctx, time.Second) {
 			return nil
 		}
-		// Not before the first second, so that a bootstrap runs at full speed.
-		debug.SetGCPercent(25)
+		debug.SetGCPercent(gcPercent)
 		debug.FreeOSMemory()
 		select {
 		case <-ctx.Done():

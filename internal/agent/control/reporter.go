@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"os"
+	"path/filepath"
+	"slices"
 	"syscall"
 	"time"
 
@@ -38,9 +40,8 @@ func (r *Reporter) Write(report Report) {
 		return
 	}
 	if r.written == nil {
-		disk.RemoveLeftovers(file)
-		disk.RemoveLeftovers(DeliveredPath(r.files))
-		disk.RemoveLeftovers(OrderPath(r.files))
+		own := []string{file, DeliveredPath(r.files), OrderPath(r.files)}
+		disk.RemoveLeftoversIn(r.files.Dir, func(name string) bool { return slices.Contains(own, filepath.Join(r.files.Dir, name)) })
 	}
 	undated, _ := json.Marshal(report)
 	if _, err := os.Stat(file); err == nil && bytes.Equal(undated, r.written) {
