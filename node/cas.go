@@ -21,12 +21,14 @@ import (
 )
 
 // CAFile is the file in [Config.Dir] with the bundle that [Node.SetCAs] last had adopted.
+// Until then it has the kubeconfig's CAs, so that other programs can always read it.
 const CAFile = "cluster-ca.crt"
 
 // Comments above the certificates in CAFile give its format, and the key of each CA that has left the bundle.
 const (
 	caFileHeader = "# certrotor/v1"
 	retiredMark  = "# retired "
+	standInMark  = "# from the kubeconfig"
 )
 
 func (c Config) caPath() string { return filepath.Join(c.Dir, CAFile) }
@@ -83,11 +85,20 @@ func (n *Node) loadCAs() {
 	}
 	data, readErr := pemfile.ReadFile(n.config.caPath())
 	contents, err := pemfile.ParseBundle(data)
-	if err == nil {
+	if slices.Contains(contents.Text, standInMark) {
+		return
+	} else if err == nil {
 		retired := slices.DeleteFunc(contents.Text, func(line string) bool { return !strings.HasPrefix(line, retiredMark) })
 		n.cas.adopted.Store(&caBundle{contents.Certificates, retired})
 	} else if !errors.Is(readErr, fs.ErrNotExist) {
 		n.config.Logger.Warn("starting from the kubeconfig's CAs", "file", n.config.caPath(), "error", errors.Join(readErr, err))
+	}
+}
+
+// writeStandInCAs leaves a failure to the first adoption, which reports it.
+func (n *Node) writeStandInCAs() {
+	if n.config.FollowCAs && n.cas.adopted.Load() == nil && len(n.CAs()) > 0 {
+		_ = disk.Writer{}.WriteFile(n.config.caPath(), slices.Concat([]byte(caFileHeader+"\n"+standInMark+"\n"), n.CAs()), 0o644)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/node"
 )
 
@@ -90,6 +91,7 @@ func TestABundleThatCannotBeStoredIsNotClaimed(t *testing.T) {
 		h.config.FollowCAs = true
 		h.boot()
 		old, file := h.cluster.CABundle(), filepath.Join(h.config.Dir, node.CAFile)
+		h.check(os.Remove(file))
 		h.check(os.Mkdir(file, 0o700))
 		h.cluster.AddCA()
 		h.offer(h.cluster.CABundle())
@@ -102,5 +104,19 @@ func TestABundleThatCannotBeStoredIsNotClaimed(t *testing.T) {
 		testfiles.Write(file, []byte("damaged"))
 		h.boot()
 		h.wantCAs(h.cluster.CABundle())
+	})
+}
+
+func TestTheKubeconfigsCAsStandInUntilABundleComes(t *testing.T) {
+	onHost(t, func(h *host) {
+		h.config.FollowCAs = true
+		for range 2 {
+			h.rebuildCluster()
+			h.newToken()
+			testpki.Must(node.New(h.config)).Close()
+			if file := testfiles.Read(filepath.Join(h.config.Dir, node.CAFile)); !bytes.HasSuffix(file, h.cluster.CABundle()) || bytes.Count(file, []byte("BEGIN")) != 1 {
+				h.Errorf("the file has:\n%s", file)
+			}
+		}
 	})
 }

@@ -68,6 +68,7 @@ func New(config Config) (*Node, error) {
 		n.close()
 		return nil, err
 	}
+	n.writeStandInCAs()
 	n.forgetObject(n.notRead())
 	if n.serving != nil {
 		n.serving.ClearTemplate(n.notRead())

@@ -4,18 +4,14 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/certrotor/certrotor/internal/nodestatus"
 	"github.com/certrotor/certrotor/manager"
 )
 
-// Status is what the statuses of a Node's two managers leave out.
-type Status struct {
-	// WatchErr says why the Node object is not being followed, or is nil.
-	WatchErr error
-	// KubeconfigErr is set while writing the kubeconfig fails and is being retried.
-	KubeconfigErr error
-	// CAErr says why the latest bundle from [Node.SetCAs] has not been adopted.
-	CAErr error
-}
+// Status is what the statuses of a Node's two managers leave out. WatchErr says why the Node
+// object is not being followed, KubeconfigErr why the kubeconfig cannot be written, and CAErr
+// why the latest bundle from [Node.SetCAs] has not been adopted. Each is being retried.
+type Status = nodestatus.Status
 
 // Status returns a snapshot.
 func (n *Node) Status() Status { return *n.status.Load() }

@@ -41,14 +41,18 @@ func (f *fleetFlags) register(flags *pflag.FlagSet) {
 	flags.StringVarP(&f.selector, "selector", "l", "", "take only the Nodes that match this label `selector`")
 }
 
-// follow returns a View that is current until stop is called. Its first list has ended, as [fleet.View.Err] tells.
-func (f *fleetFlags) follow(ctx context.Context, log *slog.Logger) (view *fleet.View, stop func(), err error) {
+// list returns after the first list, whose error [fleet.View.Err] has. With follow, the View stays current until stop is called.
+func (f *fleetFlags) list(ctx context.Context, log *slog.Logger, follow bool) (view *fleet.View, stop func(), err error) {
 	if view, err = f.view(); err != nil {
 		return nil, nil, err
 	}
-	listed := make(chan struct{})
-	stop = background(ctx, log, func(ctx context.Context) error { view.Follow(ctx, func() { close(listed) }); return nil })
-	<-listed
+	unlisted, listed := context.WithCancel(ctx)
+	defer listed()
+	stop = background(ctx, log, func(ctx context.Context) error {
+		view.Follow(ctx, func() bool { listed(); return follow })
+		return nil
+	})
+	<-unlisted.Done()
 	return view, stop, nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // investigationPeriod paces the exporter's lists of requests, and its probes.
@@ -23,7 +24,15 @@ func (c *fleetStatusCommand) export(ctx context.Context) error {
 		return err
 	}
 	return runTasks(ctx, serve, c.keepInvestigating(view, investigationPeriod), func(ctx context.Context) error {
-		view.Follow(ctx, func() { c.log.Info("following the Nodes", "error", view.Err()) })
+		var fault retry.Fault
+		view.Follow(ctx, func() bool {
+			fault.Set(view.Err(), func() {
+				if fault.Err() != nil {
+					c.log.Warn("will try again", "error", fault.Err())
+				}
+			})
+			return true
+		})
 		return nil
 	})
 }

@@ -67,7 +67,7 @@ func (c *fleetRenewCommand) validate() error {
 }
 
 func (c *fleetRenewCommand) run(ctx context.Context, out io.Writer, log *slog.Logger) error {
-	view, stop, err := c.follow(ctx, log)
+	view, stop, err := c.list(ctx, log, !c.dryRun)
 	if err != nil {
 		return err
 	}

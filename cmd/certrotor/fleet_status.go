@@ -83,7 +83,7 @@ func (c *fleetStatusCommand) validate() error {
 
 func (c *fleetStatusCommand) run(ctx context.Context, out io.Writer) error {
 	deadline := time.Now().Add(c.wait)
-	view, stop, err := c.follow(ctx, c.log)
+	view, stop, err := c.list(ctx, c.log, c.wait > 0)
 	if err != nil {
 		return err
 	}

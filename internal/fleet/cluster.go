@@ -31,6 +31,14 @@ func connectNodes(config *rest.Config) (metadata.ResourceInterface, error) {
 	return client.Resource(kube.Nodes().Resource), nil
 }
 
+// largePages suits Nodes, whose metadata the API limits, and of which a node can create only one.
+type largePages struct{ metadata.ResourceInterface }
+
+func (p largePages) List(ctx context.Context, options metav1.ListOptions) (*metav1.PartialObjectMetadataList, error) {
+	options.Limit = 250
+	return p.ResourceInterface.List(ctx, options)
+}
+
 func annotate(ctx context.Context, nodes metadata.ResourceInterface, name, key, value string) error {
 	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
 	defer cancel()
@@ -63,11 +71,10 @@ func NewView(config *rest.Config, selector string) (*View, error) {
 	return &View{conn: conn, api: api, selector: selector, err: errors.New("the Nodes have not been listed yet")}, cmp.Or(connErr, err)
 }
 
-// Follow keeps the Nodes current until ctx ends. It calls listed once, when the first list has ended, well or not.
-func (v *View) Follow(ctx context.Context, listed func()) {
-	listed = sync.OnceFunc(listed)
-	defer listed()
-	stream := listwatch.Stream[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList]{API: v.api, LabelSelector: v.selector}
+// Follow keeps the Nodes current until ctx ends. After each list and each
+// failure it calls goOn, and returns if that is false.
+func (v *View) Follow(ctx context.Context, goOn func() bool) {
+	stream := listwatch.Stream[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList]{API: largePages{v.api}, LabelSelector: v.selector}
 	var filling map[string]Node
 	for event, err := range stream.Events(ctx) {
 		v.mu.Lock()
@@ -85,7 +92,9 @@ func (v *View) Follow(ctx context.Context, listed func()) {
 		}
 		v.mu.Unlock()
 		if err != nil || event.Kind == listwatch.Listed {
-			listed()
+			if more := goOn(); !more {
+				return
+			}
 		}
 	}
 }
@@ -114,19 +123,6 @@ func (v *View) Err() error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	return v.err
-}
-
-// each lists objects once.
-func each[T listwatch.Object, L listwatch.List](ctx context.Context, stream listwatch.Stream[T, L], visit func(T)) error {
-	for event, err := range stream.Events(ctx) {
-		if err != nil || event.Kind == listwatch.Listed {
-			return err
-		}
-		if event.Kind == listwatch.Put {
-			visit(event.Object)
-		}
-	}
-	return ctx.Err()
 }
 
 // node returns the zero Node for one that is not there.

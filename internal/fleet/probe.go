@@ -37,7 +37,7 @@ func (v *View) Probe(ctx context.Context) error {
 		return err
 	}
 	addresses := map[string]string{}
-	err = each(ctx, listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: api, LabelSelector: v.selector}, func(object *corev1.Node) {
+	err = listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: api, LabelSelector: v.selector}.Each(ctx, func(object *corev1.Node) {
 		if n := v.node(object.Name); n.Name != "" && n.Report == nil {
 			addresses[n.Name] = kubeletAddress(object.Status)
 		}

@@ -84,7 +84,7 @@ func (v *View) latestRequests(ctx context.Context, signer string, nodes map[stri
 		API: api, FieldSelector: fields.OneTermEqualSelector("spec.signerName", signer).String(),
 	}
 	latest := map[string]Request{}
-	return latest, each(ctx, stream, func(object *certv1.CertificateSigningRequest) {
+	return latest, stream.Each(ctx, func(object *certv1.CertificateSigningRequest) {
 		n, selected := nodes[subjectNode(object)]
 		if old, next := latest[n.Name], readRequest(object); selected && (n.reports(next) || !n.reports(old) && next.follows(old)) {
 			latest[n.Name] = next
@@ -102,18 +102,16 @@ func subjectNode(request *certv1.CertificateSigningRequest) string {
 }
 
 func readRequest(object *certv1.CertificateSigningRequest) Request {
-	r := Request{Name: printable(object.Name), Created: object.CreationTimestamp.UTC(), Stage: "awaits approval"}
-	switch {
-	case csrobject.Condition(object, certv1.CertificateDenied) != nil:
-		r.Stage = "was denied"
-	case csrobject.Condition(object, certv1.CertificateFailed) != nil:
-		r.Stage = "failed at the signer"
-	case csrobject.Condition(object, certv1.CertificateApproved) != nil:
-		r.Stage, r.issued = "awaits the signer", len(object.Status.Certificate) > 0
-	}
-	for _, condition := range object.Status.Conditions {
-		if condition.Type != certv1.CertificateApproved {
-			r.Reason = printable(strings.Trim(condition.Reason+": "+condition.Message, ": "))
+	r := Request{Name: printable(object.Name), Created: object.CreationTimestamp.UTC(), Stage: "awaits approval", issued: len(object.Status.Certificate) > 0}
+	for _, stage := range []struct {
+		condition certv1.RequestConditionType
+		name      string
+	}{
+		// certrotor approve says in the first why it waits.
+		{"Waiting", r.Stage}, {certv1.CertificateApproved, "awaits the signer"}, {certv1.CertificateFailed, "failed at the signer"}, {certv1.CertificateDenied, "was denied"},
+	} {
+		if c := csrobject.Condition(object, stage.condition); c != nil {
+			r.Stage, r.Reason = stage.name, printable(strings.Trim(c.Reason+": "+c.Message, ": "))
 		}
 	}
 	return r

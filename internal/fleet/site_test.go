@@ -71,7 +71,7 @@ func onSite(t *testing.T, size int, test func(s *site)) {
 		config := testpki.Must(clientcmd.RESTConfigFromKubeConfig(s.server.AdminKubeconfig()))
 		config.Dial, config.Insecure, config.CAData = s.server.Dial, true, nil
 		s.view = testpki.Must(fleet.NewView(config, ""))
-		testrun.Start(t, func(ctx context.Context) error { s.view.Follow(ctx, func() {}); return nil })
+		testrun.Start(t, func(ctx context.Context) error { s.view.Follow(ctx, func() bool { return true }); return nil })
 		for range size {
 			s.addHost().boot()
 		}

@@ -203,7 +203,7 @@ func TestProbeReadsWhatAKubeletServes(t *testing.T) {
 	server := cluster.Serve(testpki.Must(net.Listen("tcp", "127.0.0.1:0")))
 	defer server.Close()
 	view := testpki.Must(fleet.NewView(testpki.Must(clientcmd.RESTConfigFromKubeConfig(server.AdminKubeconfig())), ""))
-	testrun.Start(t, func(ctx context.Context) error { view.Follow(ctx, func() {}); return nil })
+	testrun.Start(t, func(ctx context.Context) error { view.Follow(ctx, func() bool { return true }); return nil })
 	testrun.Await(t, "the Nodes", func() bool { return view.Err() == nil })
 	if err := view.Probe(t.Context()); err != nil {
 		t.Fatal(err)
