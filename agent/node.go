@@ -3,6 +3,7 @@ package agent
 import (
 	"cmp"
 	"errors"
+	"os"
 	"path/filepath"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -19,6 +20,7 @@ const clientName, servingName = "client", "serving"
 // A Node is a kubelet's identity: a client certificate and a serving certificate.
 type Node struct {
 	// Dir and Logger default to the Agent's, and Kubeconfig to the file kubeconfig in Dir.
+	// With NoClient and no such file, the node uses the pod's service account.
 	node.Config
 	// CAFrom, if set, names the sources from which the node follows the cluster's CAs.
 	CAFrom []trust.Source
@@ -30,7 +32,10 @@ type Node struct {
 
 func (n Node) withDefaults(c Config) Node {
 	n.Dir = cmp.Or(n.Dir, c.Dir)
-	n.Kubeconfig = cmp.Or(n.Kubeconfig, filepath.Join(n.Dir, "kubeconfig"))
+	inDir := filepath.Join(n.Dir, "kubeconfig")
+	if _, err := os.Stat(inDir); !n.NoClient || !os.IsNotExist(err) {
+		n.Kubeconfig = cmp.Or(n.Kubeconfig, inDir)
+	}
 	n.FollowCAs = n.FollowCAs || len(n.CAFrom) > 0
 	return n
 }

@@ -48,7 +48,7 @@ func (f *agentFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.kubeconfig, "kubeconfig", "", "kubeconfig `file`, written after a bootstrap (default: kubeconfig in --cert-dir)")
 	flags.StringVar(&f.bootstrap, "bootstrap-kubeconfig", "", "kubeconfig `file` to use whenever there is no working client certificate")
 	flags.StringVar(&f.hostKey, "host-key", "", hostKeyUsage)
-	flags.BoolVar(&f.rotateClient, "rotate-certificates", true, "keep a client certificate; if false, use --kubeconfig as it is")
+	flags.BoolVar(&f.rotateClient, "rotate-certificates", true, "keep a client certificate; if false, use --kubeconfig as it is, or the pod's service account")
 	flags.BoolVar(&f.rotateServing, rotateServingFlag, true, "keep a serving certificate")
 	flags.StringSliceVar(&f.types, "address-type", nil, "take only addresses of this `type`, such as InternalIP; repeatable")
 	flags.StringSliceVar(&f.cidrs, "address-cidr", nil, "take only IPs in this `CIDR`; repeatable")
@@ -138,14 +138,14 @@ func isMissing(path string) bool {
 
 func (f *agentFlags) node(output agent.Output) (*agent.Node, error) {
 	n := &agent.Node{Output: output, Report: f.report, Config: node.Config{
-		Name: f.name, Kubeconfig: f.kubeconfigPath(), BootstrapKubeconfig: f.bootstrap,
+		Name: f.name, Kubeconfig: f.kubeconfig, BootstrapKubeconfig: f.bootstrap,
 		NoClient: !f.rotateClient, NoServing: !f.rotateServing || f.certFile != "", Addresses: node.Addresses{Extra: f.extra},
 		Lifetime: f.lifetime, Window: f.window, Keep: f.keep,
 	}}
 	n.KeyType, n.Keys = f.keys()
 	n.Keys = f.withHostTPM(n.Keys)
-	if isMissing(n.Kubeconfig) && f.bootstrap == "" {
-		return nil, fmt.Errorf("there is no kubeconfig at %s; pass --bootstrap-kubeconfig to make one, or --kubeconfig", n.Kubeconfig)
+	if isMissing(f.kubeconfigPath()) && f.bootstrap == "" && f.rotateClient {
+		return nil, fmt.Errorf("there is no kubeconfig at %s; pass --bootstrap-kubeconfig to make one, or --kubeconfig", f.kubeconfigPath())
 	}
 	for _, source := range f.caFrom {
 		n.CAFrom = append(n.CAFrom, trust.Source(source))

@@ -15,6 +15,7 @@ import (
 
 	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/trust"
 )
 
 func newDemoCommand(a *app) *cobra.Command {
@@ -22,7 +23,7 @@ func newDemoCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Watch the agent work, with no cluster",
-		Long: `Watch the agent bootstrap, follow its addresses and rotate, in under 15 seconds.
+		Long: `Watch the agent bootstrap, follow its addresses, rotate and move to a new CA, in about 15 seconds.
 
 The real agent runs against a fake cluster on loopback, in a temporary folder.`,
 		Example: "  certrotor demo\n  certrotor demo --verbose",
@@ -56,18 +57,18 @@ func runDemo(ctx context.Context, out io.Writer, log *slog.Logger) error {
 	defer server.Close()
 
 	_ = serving.Close() // The agent opens this port itself.
-	host := agent.Node{Output: agent.Output{Serve: serving.Addr().String()}}
+	host := agent.Node{Output: agent.Output{Serve: serving.Addr().String()}, Report: true, CAFrom: []trust.Source{trust.Source("file:" + filepath.Join(dir, demoBundle))}}
 	host.Name, host.Kubeconfig, host.BootstrapKubeconfig = demoNode, filepath.Join(dir, "kubeconfig"), filepath.Join(dir, "bootstrap.kubeconfig")
-	if err := os.WriteFile(host.BootstrapKubeconfig, server.BootstrapKubeconfig(), 0o600); err != nil {
+	s := story{out: out, start: time.Now(), cluster: cluster, server: server, dir: dir, addr: serving.Addr().String(), kubeconfig: host.Kubeconfig}
+	if err := errors.Join(s.write("bootstrap.kubeconfig", server.BootstrapKubeconfig()), s.write(demoBundle, cluster.CABundle())); err != nil {
 		return err
 	}
 	running, err := agent.New(agent.Config{Dir: dir, Node: &host, Logger: log})
 	if err != nil {
 		return err
 	}
-	ctx, stop := context.WithTimeoutCause(ctx, 30*time.Second, errors.New("30 seconds have passed"))
+	ctx, stop := context.WithTimeoutCause(ctx, time.Minute, errors.New("a minute has passed"))
 	defer stop()
-	s := story{out: out, start: time.Now(), cluster: cluster, addr: serving.Addr().String(), kubeconfig: host.Kubeconfig}
 	return runTasks(ctx,
 		running.Run,
 		func(ctx context.Context) error { defer stop(); return s.tell(ctx) },

@@ -18,10 +18,11 @@ const (
 
 // A story plays the cluster's part in the demo, and watches the agent from outside.
 type story struct {
-	out              io.Writer
-	start            time.Time
-	cluster          *fake.Cluster
-	addr, kubeconfig string
+	out                   io.Writer
+	start                 time.Time
+	cluster               *fake.Cluster
+	server                *fake.Server
+	dir, addr, kubeconfig string
 	// served is the certificate of the latest handshake that verified.
 	served *x509.Certificate
 }
@@ -35,6 +36,7 @@ func (s *story) tell(ctx context.Context) error {
 		{"The first serving certificate", s.firstCertificate},
 		{"The addresses change", s.addressChange},
 		{"A timed rotation, between 70% and 90% of the lifetime", s.rotation},
+		{"The cluster's CA rolls over", s.rollover},
 	} {
 		_, _ = fmt.Fprintf(s.out, "%d. %s\n", i+1, chapter.title)
 		if err := chapter.play(ctx); err != nil {
@@ -42,7 +44,7 @@ func (s *story) tell(ctx context.Context) error {
 		}
 		_, _ = fmt.Fprintln(s.out)
 	}
-	_, err := fmt.Fprintf(s.out, "4 certificates took %d requests. For a real cluster, see: certrotor agent --help\n", len(s.cluster.Requests()))
+	_, err := fmt.Fprintf(s.out, "6 certificates took %d requests. For a real cluster, see: certrotor agent --help\n", len(s.cluster.Requests()))
 	return err
 }
 

@@ -19,7 +19,11 @@ rules:
 `
 
 // Calls lists the API requests that user has made, each as "verb resource".
-func (c *Cluster) Calls(user string) (calls []string) {
+func (c *Cluster) Calls(user string) []string { return c.CallsByUser()[user] }
+
+// CallsByUser is Calls for every user.
+func (c *Cluster) CallsByUser() map[string][]string {
+	calls := map[string][]string{}
 	for line := range bytes.Lines(testpki.Must(os.ReadFile(filepath.Join(c.Dir, "audit.log")))) {
 		var event struct {
 			Verb      string
@@ -27,8 +31,8 @@ func (c *Cluster) Calls(user string) (calls []string) {
 			ObjectRef struct{ Resource string }
 		}
 		// The last line may be half written.
-		if json.Unmarshal(line, &event) == nil && event.User.Username == user {
-			calls = append(calls, event.Verb+" "+event.ObjectRef.Resource)
+		if json.Unmarshal(line, &event) == nil {
+			calls[event.User.Username] = append(calls[event.User.Username], event.Verb+" "+event.ObjectRef.Resource)
 		}
 	}
 	return calls
