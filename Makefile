@@ -30,8 +30,8 @@ apidiff: $(APIDIFF)
 	.ci/apidiff $(APIDIFF) $(RELEASE)
 
 lint: $(GOLANGCI_LINT)
-	go vet -tags e2e ./... ./e2e/testdata/peer
-	$(GOLANGCI_LINT) run ./... ./e2e/testdata/peer
+	go vet -tags e2e ./... ./e2e/testdata/peer ./e2e/testdata/nodes
+	$(GOLANGCI_LINT) run ./... ./e2e/testdata/peer ./e2e/testdata/nodes
 
 # Takes the control plane from $K8S_BIN, else installs $K8S_VERSION with micromamba.
 e2e:

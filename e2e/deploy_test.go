@@ -14,7 +14,7 @@ import (
 )
 
 func TestAlertRules(t *testing.T) {
-	if out, err := exec.Command("promtool", "test", "rules", "../deploy/prometheus/alerts_test.yaml").CombinedOutput(); err != nil {
+	if out, err := exec.Command("promtool", "test", "rules", "../deploy/prometheus/alerts_test.yaml", "../deploy/prometheus/fleet_test.yaml").CombinedOutput(); err != nil {
 		t.Errorf("promtool: %v\n%s", err, out)
 	}
 }

@@ -21,11 +21,13 @@ func TestEachCommandHasAnExampleAndEachFlagIsInTheManual(t *testing.T) {
 		}
 		if page, documented := pages[cmd.Name()]; documented {
 			text := string(testfiles.Read("../../docs/" + page + ".md"))
-			cmd.Flags().VisitAll(func(flag *pflag.Flag) {
-				if !strings.Contains(text, "--"+flag.Name) {
-					t.Errorf("docs/%s.md lacks --%s", page, flag.Name)
-				}
-			})
+			for _, each := range append(cmd.Commands(), cmd) {
+				each.Flags().VisitAll(func(flag *pflag.Flag) {
+					if !strings.Contains(text, "--"+flag.Name) {
+						t.Errorf("docs/%s.md lacks --%s", page, flag.Name)
+					}
+				})
+			}
 		}
 	}
 }

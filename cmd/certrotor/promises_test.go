@@ -19,6 +19,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/certrotor/certrotor/internal/agent/inspect"
+	"github.com/certrotor/certrotor/internal/fleet"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/metrics"
 )
@@ -31,6 +32,8 @@ func TestEveryPromisedFlagMetricAndJSONFieldIsStillThere(t *testing.T) {
 	today.addFlags(newRootCommand(func(*slog.Logger) {}))
 	today.addMetrics(metrics.Certificate("name", nil), metrics.Node(nil), metrics.Approver(nil), metrics.Reload("name", nil), metrics.Trust(nil))
 	today.addFields("json status .certificates[]", reflect.TypeFor[inspect.Finding]())
+	today.addMetrics(newFleetCollector(nil, fleet.Gates{}))
+	today.addFields("json fleet status .nodes[]", reflect.TypeFor[fleet.Finding]())
 	today.addOutput("json simulate ", printedJSON(t, "simulate", "-o", "json"))
 
 	promised := string(testpki.Must(os.ReadFile("testdata/promised.txt")))
