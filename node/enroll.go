@@ -52,8 +52,10 @@ type bootstrapClient struct {
 func (b *bootstrapClient) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions,
 ) (*certv1.CertificateSigningRequest, error) {
 	n := b.node
-	if n.ownCertificate() != nil && n.probe(ctx, n.link) == nil {
-		return nil, errors.New("the client certificate is accepted again")
+	if n.ownCertificate() != nil {
+		if err := n.probe(ctx, n.link); err == nil {
+			return nil, errors.New("the client certificate is accepted again")
+		}
 	}
 	n.enrolment.tried.Store(n.readBootstrap())
 	var problems []string

@@ -74,14 +74,12 @@ func (c Config) pairOutsideStore(file *kubeconfig.File) (*tls.Certificate, error
 // pollFiles tells of each change to the kubeconfigs and the files that they
 // name. It polls, because file events would stop testing/synctest's clock.
 func (n *Node) pollFiles(ctx context.Context, changed latest.Wakeup) {
-	for seen := n.fileDates(); ; {
+	for seen := n.fileDates(); ctx.Err() == nil; {
 		period := wallclock.FilePoll
 		if n.link.trouble.Load() != nil || n.isBootstrapping() {
 			period = time.Second
 		}
-		if !wallclock.Sleep(ctx, period) {
-			return
-		}
+		wallclock.Sleep(ctx, period)
 		if now := n.fileDates(); !slices.Equal(now, seen) {
 			seen = now
 			changed.Send()

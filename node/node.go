@@ -115,7 +115,8 @@ func (n *Node) newManager(prefix string, config manager.Config) (*manager.Manage
 // connections to the API server, unlocks the certificates and returns nil.
 // A Node runs once, and runs its managers itself.
 func (n *Node) Run(ctx context.Context) error {
-	if n.started.Swap(true) {
+	again := n.started.Swap(true)
+	if again {
 		return errors.New("the node has already been run or closed")
 	}
 	defer n.close()
@@ -143,7 +144,8 @@ func (n *Node) Run(ctx context.Context) error {
 // Close unlocks the certificates of a Node that will not be run. Once Run has
 // been called it does nothing, so it is safe to defer.
 func (n *Node) Close() {
-	if !n.started.Swap(true) {
+	started := n.started.Swap(true)
+	if !started {
 		n.close()
 	}
 }

@@ -45,8 +45,13 @@ func (r *router) followEdit(ctx context.Context) (moved bool) {
 	if err != nil || next.SameServer(old.File) && (!r.config.NoClient || next.SameUser(old.File) && samePair(next.pair, old.pair)) {
 		return false
 	}
-	if r.try(ctx, next) != nil && (r.link.trouble.Load() == nil || r.probe(ctx, r.link) == nil) {
-		return false
+	if err := r.try(ctx, next); err != nil {
+		if r.link.trouble.Load() == nil {
+			return false
+		}
+		if err := r.probe(ctx, r.link); err == nil {
+			return false
+		}
 	}
 	r.moveTo(next)
 	return true

@@ -35,7 +35,7 @@ func (s *story) rollover(ctx context.Context) error {
 		s.say("operator", "fleet status "+flag+" new-ca.crt: "+map[bool]string{true: "the node complies", false: "the node does not comply"}[err == nil])
 		return err
 	}
-	if gate("--trusts", fleet.Gates{Trusts: next.Certificates}, 0) == nil {
+	if err := gate("--trusts", fleet.Gates{Trusts: next.Certificates}, 0); err == nil {
 		return errors.New("the node trusts a CA that is not published")
 	}
 	s.say("cluster", "publishes the old CA and a new one")

@@ -75,7 +75,7 @@ func (s *story) handshake(host string) error {
 }
 
 func (s *story) expectRefusal(host string) error {
-	if s.handshake(host) == nil {
+	if err := s.handshake(host); err == nil {
 		return fmt.Errorf("the agent serves %s, which its Node does not have", host)
 	}
 	s.say("handshake", host+" fails, as it should: the Node does not have it")
@@ -89,7 +89,8 @@ func await(ctx context.Context, try func() error) error {
 		if err == nil {
 			return nil
 		}
-		if !wallclock.Sleep(ctx, 2*time.Millisecond) {
+		wallclock.Sleep(ctx, 2*time.Millisecond)
+		if ctx.Err() != nil {
 			return fmt.Errorf("%w: %w", context.Cause(ctx), err)
 		}
 	}

@@ -89,7 +89,8 @@ func (s *story) rotation(ctx context.Context) error {
 		if err := s.handshake("localhost"); err != nil {
 			return err
 		}
-		if !wallclock.Sleep(ctx, 20*time.Millisecond) {
+		wallclock.Sleep(ctx, 20*time.Millisecond)
+		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 	}

@@ -92,7 +92,8 @@ func (v *View) Follow(ctx context.Context, goOn func() bool) {
 		}
 		v.mu.Unlock()
 		if err != nil || event.Kind == listwatch.Listed {
-			if more := goOn(); !more {
+			more := goOn()
+			if !more {
 				return
 			}
 		}

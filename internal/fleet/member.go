@@ -92,7 +92,8 @@ func (m *Member) offerCAs(ctx context.Context) error {
 // pollCAErr stands in for a channel, which a source's faults do not have.
 func (m *Member) pollCAErr(ctx context.Context) error {
 	var fault retry.Fault
-	for wallclock.Sleep(ctx, 2*time.Second) {
+	for ctx.Err() == nil {
+		wallclock.Sleep(ctx, 2*time.Second)
 		fault.Set(m.CAErr(), m.caFaultChanged.Send)
 	}
 	return nil

@@ -83,10 +83,12 @@ func onSite(t *testing.T, size int, test func(s *site)) {
 func (s *site) configure(config fake.Config) {
 	fault := config.Fault
 	config.Lifetime, config.Fault = lifetime, func(call fake.Call) error {
-		if s.mu.Lock(); call.Verb == "patch" {
+		s.mu.Lock()
+		if call.Verb == "patch" {
 			s.patches[strings.TrimPrefix(call.User, "system:node:")]++
 		}
-		if s.mu.Unlock(); fault == nil {
+		s.mu.Unlock()
+		if fault == nil {
 			return nil
 		}
 		return fault(call)
