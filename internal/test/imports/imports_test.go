@@ -40,7 +40,7 @@ func TestHeavyDependenciesStayInTheirPackages(t *testing.T) {
 		`github.com/spf13/cobra`:                  programs,
 		`github.com/google/go-tpm`:                programs + `|\./keys/tpm`,
 		`github.com/pkg/sftp`:                     programs + `|\./(trust|agent|internal/agent)`,
-		`golang.org/x/crypto/ssh`:                 programs + `|\./(trust|agent|internal/agent|hostkey|node|approver|internal/hosts)`,
+		`golang.org/x/crypto/ssh`:                 programs + `|\./(trust|agent|internal/agent|hostkey|node|approver|internal/hosts|internal/fleet)`,
 	} {
 		for name, linked := range all {
 			i := slices.IndexFunc(linked, under(dependency))
