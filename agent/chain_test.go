@@ -19,7 +19,7 @@ func TestAnIntermediateThatExpiresFirstEndsTheCertificate(t *testing.T) {
 		files := store.Config{Dir: h.path("pki"), Prefix: "db"}
 		testfiles.Write(files.CurrentPath(), leaf.Cert, intermediate.Cert, leaf.Key)
 
-		for _, finding := range []inspect.Finding{testpki.Must(inspect.Store(files, time.Now())), testpki.Must(inspect.File(files.CurrentPath(), time.Now()))} {
+		for _, finding := range []inspect.Finding{testpki.Must(inspect.Store(files, time.Now())), testpki.Must(inspect.File(files.CurrentPath(), nil, time.Now()))} {
 			if c := finding.Certificate; finding.Health != health || !c.NotAfter.Equal(end) || c.RotateAt.After(end) || !c.LeafNotAfter.Equal(leaf.TLS.Leaf.NotAfter) {
 				t.Errorf("with %v left, status is %s: %+v", remains, finding.Health, c)
 			}

@@ -47,7 +47,7 @@ func (l *loop) reconcileCertificate(stored store.State) {
 	}
 	switch {
 	case found != nil && l.own != nil && found.leaf.Equal(l.own.leaf):
-		l.saver.unsaved = nil
+		found, l.saver.unsaved = l.own, nil // One parsed copy is enough.
 	case found == nil || stored.Damage != nil && l.own != nil:
 		if l.own != nil && l.saver.unsaved == nil {
 			l.saver.unsaved = new(l.own.Entry)

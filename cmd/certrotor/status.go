@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/certrotor/certrotor/internal/agent/inspect"
+	"github.com/certrotor/certrotor/keys/tpm"
 	"github.com/certrotor/certrotor/store"
 )
 
@@ -104,6 +105,6 @@ func inspectPath(path string, now time.Time) (findings []inspect.Finding, err er
 	} else if len(findings) > 0 {
 		return inspect.WithKubelet(path, findings), nil
 	}
-	finding, err := inspect.File(path, now)
+	finding, err := inspect.File(path, tpm.Device{}, now)
 	return []inspect.Finding{finding}, err
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/jitter"
-	"github.com/certrotor/certrotor/keys/tpm"
+	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
 )
@@ -101,14 +101,14 @@ func (f *Finding) judgeDisk(dir string) {
 }
 
 // File inspects the first certificate in any PEM file, or the one that fits a key in it.
-func File(path string, now time.Time) (Finding, error) {
+func File(path string, provider keys.Provider, now time.Time) (Finding, error) {
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
 		f := Finding{Name: path, File: path}
 		f.flag(Invalid, "the folder holds no NAME-current.pem; name an agent's --cert-dir, or a file")
 		f.judgeDisk(path)
 		return f, nil
 	}
-	contents, err := pemfile.LoadWith(tpm.Device{}, path)
+	contents, err := pemfile.LoadWith(provider, path)
 	if err != nil {
 		return Finding{}, err
 	}
