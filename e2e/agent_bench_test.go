@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/test/controlplane"
 	"github.com/certrotor/certrotor/internal/test/testpki"
@@ -63,7 +64,7 @@ func BenchmarkAgent(b *testing.B) {
 		const rounds = 9 // After ten changes in a row, certrotor would hold the next one back.
 		var machines [2]*machine
 		var times [2][]float64
-		var floors []float64
+		var floors, flushes, handshakes []float64
 		var calls, memory [2]float64
 		for i, program := range programs {
 			machines[i], _ = boot(b, program)
@@ -77,6 +78,9 @@ func BenchmarkAgent(b *testing.B) {
 		for round := range rounds {
 			host := fmt.Sprintf("host-%d.test", round)
 			floors = append(floors, floor(host))
+			time.Sleep(100 * time.Millisecond)
+			flushes = append(flushes, milliseconds(func() { check(b, disk.Writer{}.WriteFile(machines[0].path(host), []byte(host), 0o600)) }))
+			handshakes = append(handshakes, milliseconds(func() { machines[0].awaitServing("localhost") }))
 			for i, m := range machines {
 				// client-go polls once a second, so the changes fall evenly over that second.
 				time.Sleep(2*time.Second - time.Since(started)%time.Second + time.Duration(round)*time.Second/rounds)
@@ -90,6 +94,9 @@ func BenchmarkAgent(b *testing.B) {
 		compare(b, "requests", calls)
 		compare(b, "RSS-MiB", memory)
 		b.ReportMetric(median(floors), "control-plane-ms")
+		b.ReportMetric(median(times[0])/median(floors), "ratio-to-control-plane")
+		b.ReportMetric(median(flushes), "flush-ms")
+		b.ReportMetric(median(handshakes), "handshake-ms")
 	})
 }
 

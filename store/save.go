@@ -73,11 +73,12 @@ func (f *Files) makeCurrent(generation string, data []byte) error {
 
 // releaseWatchers replaces an old generation with a copy of itself. Kubernetes' servers
 // watch the file that the link led to, and follow the link again only when that file goes.
+// The copy is only a fallback for a pair that is on disk already, so nobody waits for its flush.
 func (f *Files) releaseWatchers(date time.Time) {
 	path := f.config.generationPath(date)
 	if data, err := pemfile.ReadFile(path); err == nil && f.links {
 		writer := f.disk
-		writer.NoFolderFlush = true
+		writer.Volatile = true
 		_ = writer.WriteFile(path, data, keyMode)
 	}
 }

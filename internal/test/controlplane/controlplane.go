@@ -98,6 +98,9 @@ func Start(t testing.TB, options Options) *Cluster {
 	return c
 }
 
+// APIServerCPU returns the processor time that kube-apiserver has used.
+func (c *Cluster) APIServerCPU() time.Duration { return c.apiServer.CPU() }
+
 // StopAPIServer kills kube-apiserver, and returns a function that starts it again.
 func (c *Cluster) StopAPIServer() (restart func()) {
 	c.apiServer.Kill()

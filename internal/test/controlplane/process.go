@@ -71,6 +71,14 @@ func (p *Process) MemoryMiB(field string) float64 {
 	return kiB / 1024
 }
 
+// CPU returns the processor time that the process has used, on Linux.
+func (p *Process) CPU() time.Duration {
+	_, rest, _ := strings.Cut(string(testpki.Must(os.ReadFile(fmt.Sprintf("/proc/%d/stat", p.Process.Pid)))), ") ")
+	var user, system time.Duration
+	testpki.Must(fmt.Sscan(strings.Join(strings.Fields(rest)[11:13], " "), &user, &system))
+	return (user + system) * 10 * time.Millisecond
+}
+
 // Patience bounds the wait for something that should take a moment.
 const Patience = 60 * time.Second
 
