@@ -31,3 +31,13 @@ func TestEachCommandHasAnExampleAndEachFlagIsInTheManual(t *testing.T) {
 		}
 	}
 }
+
+func TestEachMetricIsInTheManual(t *testing.T) {
+	page := string(testfiles.Read("../../docs/monitoring.md"))
+	for line := range strings.Lines(string(testfiles.Read("testdata/promised.txt"))) {
+		name, isMetric := strings.CutPrefix(line, "metric certrotor_")
+		if isMetric && !strings.Contains(page, "`"+strings.Fields(name)[0]+"`") {
+			t.Errorf("docs/monitoring.md lacks %s", line)
+		}
+	}
+}
