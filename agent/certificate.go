@@ -78,10 +78,11 @@ func (c Certificate) claims() []string {
 }
 
 func (c Certificate) open(a *Agent, p *parts) error {
+	credentials := c.Credentials // The manager would otherwise keep a copy of all of c.
 	config := manager.Config{
-		Spec: c.Spec, Template: &c.Template, KeyType: c.KeyType, Keys: c.Keys, Window: c.Window, Logger: a.log.With("certificate", c.Name),
+		Spec: c.Spec, Template: new(c.Template), KeyType: c.KeyType, Keys: c.Keys, Window: c.Window, Logger: a.log.With("certificate", c.Name),
 		ClientFor: func(*tls.Certificate) (csr.Client, error) {
-			conn, err := a.connect(c.Credentials)
+			conn, err := a.connect(credentials)
 			if err != nil {
 				return nil, err
 			}

@@ -15,21 +15,25 @@ func (d *daemon) keepMemoryLow(ctx context.Context) error {
 	if os.Getenv("GOGC") != "" {
 		return nil
 	}
-	const gcPercent = 25
 	// A node's bootstrap runs at full speed for a second. With more certificates, the heap would stay spread out.
+	gcPercent := 25
 	if len(d.agent.Status()) > 2 {
+		gcPercent = 10
 		debug.SetGCPercent(gcPercent)
 	}
-	for {
+	for pause := time.Second; ; pause *= 2 {
 		changed := d.agent.StatusChanged()
 		if !wallclock.Sleep(ctx, time.Second) {
 			return nil
 		}
 		debug.SetGCPercent(gcPercent)
 		debug.FreeOSMemory()
+		// Work trails a change, and a stack shrinks only by half at a time.
 		select {
 		case <-ctx.Done():
+		case <-time.After(pause):
 		case <-changed:
+			pause = time.Second / 2
 		}
 	}
 }

@@ -9,7 +9,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/prometheus/common/expfmt"
 	"github.com/spf13/pflag"
 
 	"github.com/certrotor/certrotor/internal/agent/httpserver"
@@ -38,7 +38,7 @@ func (f *monitorFlags) listen(log *slog.Logger, ready func() error, own ...prome
 	registry.MustRegister(append(own, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))...)
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", httpserver.OK)
-	mux.Handle("GET /metrics", fewAtATime(promhttp.HandlerFor(registry, promhttp.HandlerOpts{})))
+	mux.Handle("GET /metrics", fewAtATime(scrape(registry)))
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
 		if err := ready(); err != nil {
 			http.Error(w, oneLine(err.Error()), http.StatusServiceUnavailable)
@@ -49,7 +49,22 @@ func (f *monitorFlags) listen(log *slog.Logger, ready func() error, own ...prome
 	return func(ctx context.Context) error { return httpserver.Serve(ctx, log, listener, mux) }, nil
 }
 
-// fewAtATime bounds the memory of scrapes, each of which gathers and compresses every metric.
+// scrape answers in the text format alone. Package promhttp would add 400 KB to the binary.
+func scrape(metrics prometheus.Gatherer) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		families, err := metrics.Gather()
+		if err != nil {
+			http.Error(w, oneLine(err.Error()), http.StatusInternalServerError)
+			return
+		}
+		w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+		for _, family := range families {
+			_, _ = expfmt.MetricFamilyToText(w, family)
+		}
+	})
+}
+
+// fewAtATime bounds the memory of scrapes, each of which gathers every metric.
 func fewAtATime(next http.Handler) http.Handler {
 	turns := make(chan struct{}, 4)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
