@@ -103,7 +103,7 @@ func (c *agentCommand) read() (s *agentSettings, err error) {
 
 func (s *agentSettings) flagSet() *pflag.FlagSet {
 	flags := new(pflag.FlagSet)
-	s.agentFlags.register(flags)
+	s.register(flags)
 	s.logging.register(flags)
 	return flags
 }

@@ -17,8 +17,6 @@ func (f *operatorFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.context, "context", "", "`name` of the kubeconfig context to use")
 }
 
-var errNoCredentials = kubeconfig.ErrNoCredentials
-
 // restConfig reads the files afresh, so that a replaced token works.
 func (f *operatorFlags) restConfig() (*rest.Config, error) {
 	return kubeconfig.Find(f.kubeconfig, f.context, nil)

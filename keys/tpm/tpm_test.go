@@ -34,7 +34,6 @@ import (
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/keys/tpm"
 	"github.com/certrotor/certrotor/manager"
-	"github.com/certrotor/certrotor/store"
 )
 
 func start(t testing.TB) (*swtpm.TPM, tpm.Device, crypto.Signer) {
@@ -240,14 +239,20 @@ func TestAClearLosesStoredKeysButNotTheHostKey(t *testing.T) {
 	}
 }
 
-func TestAThousandRotationsLeakNothing(t *testing.T) {
-	chip, device, _ := start(t)
+// newManager returns one that runs, and has a certificate.
+func newManager(t *testing.T, cluster *fake.Cluster, device tpm.Device, poll time.Duration) *manager.Manager {
 	m := testpki.Must(manager.New(manager.Config{
 		Spec: csr.Spec{SignerName: certv1.KubeAPIServerClientSignerName}, Template: &csr.Template{Subject: pkix.Name{CommonName: "host"}},
-		Client: fake.New(fake.Config{Decide: fake.ApproveAll}).CSRs(), Keys: device, Store: new(store.Memory), Logger: slog.New(slog.DiscardHandler),
+		Client: cluster.CSRs(), Keys: device, PollInterval: poll, Logger: slog.New(slog.DiscardHandler),
 	}))
 	testrun.Start(t, m.Run)
 	testpki.Must(m.Wait(t.Context()))
+	return m
+}
+
+func TestAThousandRotationsLeakNothing(t *testing.T) {
+	chip, device, _ := start(t)
+	m := newManager(t, fake.New(fake.Config{Decide: fake.ApproveAll}), device, 0)
 	openFiles := func() int { return len(testpki.Must(os.ReadDir("/proc/self/fd"))) }
 	before := openFiles()
 	for i := range 1000 {
@@ -266,5 +271,25 @@ func TestAThousandRotationsLeakNothing(t *testing.T) {
 	}
 	if after := openFiles(); after > before+5 || len(m.Status().Failures) > 0 {
 		t.Errorf("%d open files became %d, with the failures %v", before, after, m.Status().Failures)
+	}
+}
+
+func TestAManagerNamesAMissingTPMAndReplacesALostKey(t *testing.T) {
+	chip, device, _ := start(t)
+	cluster := fake.New(fake.Config{Decide: fake.ApproveAll})
+	m := newManager(t, cluster, device, 20*time.Millisecond)
+	first := m.Current()
+	chip.Stop()
+	testrun.Await(t, "the fault", func() bool { return strings.Contains(fmt.Sprint(m.Status().KeyErr), "is missing") })
+	chip.Resume()
+	testrun.Await(t, "its end", func() bool { return m.Status().KeyErr == nil })
+	if m.Current() != first {
+		t.Error("the certificate was replaced")
+	}
+	chip.Run("tpm2_clear")
+	testrun.Await(t, "a new certificate", func() bool { return m.Status().Rotations[manager.Rejected] == 1 })
+	wantSigns(t, m.Current().PrivateKey.(crypto.Signer))
+	if got := len(cluster.Requests()); got != 2 {
+		t.Errorf("%d requests", got)
 	}
 }
