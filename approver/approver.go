@@ -10,7 +10,7 @@
 //
 // With [Config.Hosts] it also decides kubelets' client requests, by each host's own key.
 //
-// docs/approver.md and docs/hosts.md have the rules, the reasons and the threat model.
+// docs/approver.md and docs/hosts.md have the rules and the reasons; see also docs/threat-model.md.
 package approver
 
 import (
