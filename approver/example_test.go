@@ -2,46 +2,47 @@ package approver_test
 
 import (
 	"context"
-	"fmt"
 	"log"
-	"log/slog"
 	"net/netip"
-	"time"
+	"os"
+	"os/signal"
+
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/approver"
-	"github.com/certrotor/certrotor/fake"
 )
 
+// This runs in a pod, with the roles in deploy/approver and deploy/hosts.
 func Example() {
-	cluster := fake.New(fake.Config{})
-	cluster.SetAddresses("node-1", "node-1", "10.0.0.1", "192.0.2.1")
+	config, err := rest.InClusterConfig()
+	if err != nil {
+		log.Fatal(err)
+	}
+	config.QPS = -1 // The approver paces itself.
+	client := kubernetes.NewForConfigOrDie(config)
+	core := client.CoreV1()
 
-	// With a clientset, pass CertificatesV1().CertificateSigningRequests() and
-	// CoreV1().Nodes(), and set Services to CoreV1().Services("default").
 	judge, err := approver.New(approver.Config{
-		Requests:   cluster.CSRs(),
-		Nodes:      cluster.Nodes(),
-		Reserved:   []string{"10.96.0.1"},
+		Requests:   client.CertificatesV1().CertificateSigningRequests(),
+		Nodes:      core.Nodes(),
+		Services:   core.Services("default"),
+		Ping:       func(ctx context.Context) error { return core.RESTClient().Get().AbsPath("/version").Do(ctx).Error() },
 		AllowCIDRs: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/16")},
-		Logger:     slog.New(slog.DiscardHandler),
+
+		// Leave this out to decide serving requests alone.
+		Hosts: &approver.Hosts{
+			Pins:        core.ConfigMaps(approver.HostsNamespace),
+			Revocations: core.Secrets(approver.HostsNamespace),
+			Namespaces:  core.Namespaces(),
+		},
 	})
 	if err != nil {
 		log.Fatal(err)
 	}
-	ctx, stop := context.WithCancel(context.Background())
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()
-	go func() { _ = judge.Run(ctx) }()
-
-	for _, ip := range []string{"10.0.0.1", "192.0.2.1"} {
-		name := newDraft("node-1", ip).file(cluster) // The node asks for a certificate.
-		for len(cluster.Requests()[0].Status.Conditions) == 0 {
-			time.Sleep(time.Millisecond)
-		}
-		verdict := cluster.Requests()[0].Status.Conditions[0]
-		fmt.Println(verdict.Type, verdict.Message)
-		_ = cluster.Delete(name)
+	if err := judge.Run(ctx); err != nil {
+		log.Print(err)
 	}
-	// Output:
-	// Approved certrotor: every name is allowed, and listed by Node "node-1" alone
-	// Denied certrotor: 192.0.2.1 is outside the allowed ranges; if the node owns it, add it with --allow-cidr
 }

@@ -58,7 +58,8 @@ func newApproverRig(t testing.TB) *approverRig {
 
 // command is the Deployment's, with the service account's token and a port on loopback.
 func (r *approverRig) command(addr string, flags ...string) *exec.Cmd {
-	cmd := exec.Command(binary, slices.Concat(r.pod.Containers[0].Args, []string{"--kubeconfig", r.kubeconfig, "--metrics-addr", addr}, flags)...)
+	args := slices.DeleteFunc(slices.Clone(r.pod.Containers[0].Args), func(arg string) bool { return strings.HasPrefix(arg, "--metrics-addr=") })
+	cmd := exec.Command(binary, slices.Concat(args, []string{"--kubeconfig", r.kubeconfig, "--metrics-addr", addr}, flags)...)
 	cmd.Env = append(os.Environ(), r.env...)
 	return cmd
 }
@@ -116,11 +117,13 @@ func (r *approverRig) request(name string) *certv1.CertificateSigningRequest {
 	return testpki.Must(r.Admin.CertificatesV1().CertificateSigningRequests().Get(r.t.Context(), name, metav1.GetOptions{}))
 }
 
-// conditions returns those of a request, each as "Type Reason".
+// conditions returns those of a request, each as "Type Reason", but for the one that tells why it waits.
 func (r *approverRig) conditions(name string) string {
 	var list []string
 	for _, condition := range r.request(name).Status.Conditions {
-		list = append(list, string(condition.Type)+" "+condition.Reason)
+		if condition.Type != "Waiting" {
+			list = append(list, string(condition.Type)+" "+condition.Reason)
+		}
 	}
 	return strings.Join(list, ", ")
 }

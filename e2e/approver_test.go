@@ -39,6 +39,9 @@ func TestApprover(t *testing.T) {
 		{"withheld verdicts", (*approverRig).testWithheldVerdicts},
 		{"missing roles", (*approverRig).testMissingRoles},
 		{"an outage", (*approverRig).testOutage},
+		{"a pause", (*approverRig).testPause},
+		{"stalled clients", (*approverRig).testStalledClients},
+		{"large requests", (*approverRig).testLargeRequests},
 	} {
 		t.Run(part.name, func(t *testing.T) {
 			r := *rig
@@ -92,7 +95,8 @@ func (r *approverRig) testTwoReplicas() {
 		r.t.Errorf("the replicas complain:\n%s", log)
 	}
 
-	calls := r.Calls(approverUser)
+	const ping = "get "
+	calls := slices.DeleteFunc(r.Calls(approverUser), func(call string) bool { return call == ping })
 	reads := slices.DeleteFunc(slices.Clone(calls), func(call string) bool { return call == "update certificatesigningrequests" })
 	slices.Sort(reads)
 	var want []string

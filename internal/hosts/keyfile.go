@@ -63,7 +63,7 @@ func parseKeyFile(data []byte) (*keyFile, error) {
 		return nil, errors.New("the key is not in OpenSSH's one-line form; convert it with: ssh-keygen -i -f FILE, adding -m PKCS8 for PEM")
 	}
 	f, revoked := new(keyFile), map[string]bool{}
-	for i, text := range strings.Split(text, "\n") {
+	for i, text := range strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), "\n") {
 		fields := strings.Fields(text)
 		if len(fields) == 0 || fields[0][0] == '#' {
 			continue

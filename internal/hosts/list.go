@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"sort"
 	"time"
 
 	"golang.org/x/crypto/ssh"
@@ -51,8 +52,8 @@ func (r *Registry) Hosts() []Host {
 			all = append(all, Host{Name: o.host, State: Waiting, Fingerprints: []string{o.fingerprint}, Admit: pin.AddCommand(o.host, o.fingerprint, isKnown)})
 		}
 	}
-	slices.SortFunc(all, func(a, b Host) int {
-		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.State, b.State), cmp.Compare(a.Admit, b.Admit))
+	sort.Slice(all, func(i, j int) bool {
+		return cmp.Or(cmp.Compare(all[i].Name, all[j].Name), cmp.Compare(all[i].Admit, all[j].Admit)) < 0
 	})
 	return all
 }
