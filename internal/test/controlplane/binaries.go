@@ -13,8 +13,8 @@ const defaultVersion = "1.34.3"
 // Version is the Kubernetes release that is installed when K8S_BIN is not set.
 func Version() string { return cmp.Or(os.Getenv("K8S_VERSION"), defaultVersion) }
 
-// binaries returns the folder with etcd and the Kubernetes programs, and installs them if it can.
-func binaries() (string, error) {
+// Binaries returns the folder with etcd and the Kubernetes programs, and installs them if it can.
+func Binaries() (string, error) {
 	if dir := os.Getenv("K8S_BIN"); dir != "" {
 		return dir, checkBinaries(dir)
 	}

@@ -52,7 +52,7 @@ type Cluster struct {
 // Start runs a control plane until the test ends.
 func Start(t testing.TB, options Options) *Cluster {
 	t.Helper()
-	bin, err := binaries()
+	bin, err := Binaries()
 	if err != nil {
 		t.Fatal(err)
 	}
