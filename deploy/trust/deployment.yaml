@@ -14,6 +14,7 @@ spec:
     spec:
       serviceAccountName: certrotor-trust
       priorityClassName: system-cluster-critical
+      nodeSelector: {kubernetes.io/os: linux}
       # A Service in this namespace would add CERTROTOR_ variables, which are read as flags.
       enableServiceLinks: false
       topologySpreadConstraints:

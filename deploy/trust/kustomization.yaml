@@ -2,6 +2,10 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [namespace.yaml, rbac.yaml, deployment.yaml]
 
+# Set this to where you pushed the image.
+images:
+- {name: certrotor, newName: certrotor, newTag: latest}
+
 # Each entry is a flag of "certrotor trust". A change rolls the Deployment.
 configMapGenerator:
 - name: certrotor-trust
