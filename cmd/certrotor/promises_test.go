@@ -20,6 +20,7 @@ import (
 
 	"github.com/certrotor/certrotor/internal/agent/inspect"
 	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/hosts"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/metrics"
 )
@@ -33,6 +34,7 @@ func TestEveryPromisedFlagMetricAndJSONFieldIsStillThere(t *testing.T) {
 	today.addMetrics(metrics.Certificate("name", nil), metrics.Node(nil), metrics.Approver(nil), metrics.Reload("name", nil), metrics.Trust(nil))
 	today.addFields("json status .certificates[]", reflect.TypeFor[inspect.Finding]())
 	today.addMetrics(newFleetCollector(nil, fleet.Gates{}))
+	today.addFields("json hosts list .hosts[]", reflect.TypeFor[hosts.Host]())
 	today.addFields("json fleet status .nodes[]", reflect.TypeFor[fleet.Finding]())
 	today.addOutput("json simulate ", printedJSON(t, "simulate", "-o", "json"))
 

@@ -86,7 +86,7 @@ func parseKeyFile(data []byte) (*keyFile, error) {
 	case len(f.skipped) > 0:
 		return nil, f.skipped[0]
 	}
-	return nil, errors.New("it holds no public key that is not marked @revoked")
+	return nil, errors.New("it holds no public key, or only revoked ones; if it is from ssh-keyscan, check that the host answered")
 }
 
 func (f *keyFile) skip(line keyLine, why string) {
