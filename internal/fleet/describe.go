@@ -15,7 +15,11 @@ func (m *Member) report() Report {
 	// The newest come first, since a very long list is cut.
 	slices.SortStableFunc(cas, func(a, b *x509.Certificate) int { return b.NotBefore.Compare(a.NotBefore) })
 	r := Report{CAs: cas.keyIDs(), Order: order.ID, Renewing: len(order.remaining(m.serials())) > 0}
-	if err := errors.Join(m.CAErr(), m.Node.Status().KubeconfigErr); err != nil {
+	kubeconfigErr := m.Node.Status().KubeconfigErr
+	if kubeconfigErr != nil {
+		r.CAs = nil // The kubeconfig's readers may lack them, so no gate must open.
+	}
+	if err := errors.Join(m.CAErr(), kubeconfigErr); err != nil {
 		r.Problem = err.Error()
 	}
 	r.Certificates = describeAll(m.managers(), cas)

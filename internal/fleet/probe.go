@@ -93,6 +93,6 @@ func probe(ctx context.Context, address string) (*Certificate, error) {
 	return &Certificate{
 		Name: Serving, NotAfter: leaf.NotAfter, Issuer: printable(leaf.Issuer.String()), IssuerKeys: issuerKeys(leaf, served[1:]),
 		// A kubelet rotates with a tenth of the lifetime left, at the latest.
-		RotateAt: leaf.NotAfter.Add(-leaf.NotAfter.Sub(leaf.NotBefore) / 10),
+		RotateAt: leaf.NotAfter.Add(-max(0, leaf.NotAfter.Sub(leaf.NotBefore)) / 10),
 	}, nil
 }

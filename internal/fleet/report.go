@@ -86,6 +86,10 @@ func parseReport(text string) (*Report, error) {
 	if err := decode(text, &r); err != nil {
 		return nil, err
 	}
+	// Go reads some dates that it cannot write, and one would spoil the JSON of the whole fleet.
+	if _, err := json.Marshal(r); err != nil {
+		return nil, errors.New("it has an impossible date")
+	}
 	r.makePrintable()
 	for i, c := range r.Certificates {
 		if slices.ContainsFunc(r.Certificates[:i], func(other Certificate) bool { return other.Name == c.Name }) {

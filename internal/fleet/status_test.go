@@ -9,6 +9,8 @@ import (
 	"log/slog"
 	"net"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -130,6 +132,19 @@ func TestTroubleWithTheCAsIsReported(t *testing.T) {
 	})
 }
 
+func TestACAThatIsNotInTheKubeconfigOpensNoGate(t *testing.T) {
+	onSite(t, 1, func(s *site) {
+		path := filepath.Join(s.hosts[0].dir, "kubeconfig")
+		if err := errors.Join(os.Remove(path), os.Mkdir(path, 0o700)); err != nil {
+			s.Fatal(err)
+		}
+		next := cas(s.AddCA())
+		s.publish(s.CABundle())
+		s.wantWorst(fleet.Stuck, "kubeconfig")
+		s.wantUnmet(fleet.Gates{Trusts: next}, 1)
+	})
+}
+
 func TestAReportIsOnlyANodesWord(t *testing.T) {
 	onSite(t, 0, func(s *site) {
 		s.addHost()
@@ -137,8 +152,9 @@ func TestAReportIsOnlyANodesWord(t *testing.T) {
 			"":                            "it is damaged",
 			`{"v": 1, "certificates": 7}`: "it is damaged",
 			`{"v": 2, "certificates": 7}`: "takes a newer certrotor",
-			`{"v": 1}`:                    "it has no certificate",
-			strings.Repeat(" ", 4097):     "longer than 4096 bytes",
+			`{"v": 1, "certificates": [{"notAfter": "2030-01-01T00:00:00+24:00"}]}`: "impossible date",
+			`{"v": 1}`:                "it has no certificate",
+			strings.Repeat(" ", 4097): "longer than 4096 bytes",
 			`{"v": 1, "certificates": [{"name": "a"}, {"name": "a"}]}`: "one certificate twice",
 		} {
 			s.annotate("n00", fleet.ReportAnnotation, text)
