@@ -27,6 +27,7 @@ import (
 
 // BenchmarkRollover times docs/rollover.md, until the last node has dropped the old CA.
 // Each node has its own folder, identity and connections, but 500 share a process.
+// A bundle reaches 100 nodes a second, and 25 a second get an order.
 func BenchmarkRollover(b *testing.B) {
 	for _, size := range []int{600, 6000} {
 		b.Run(fmt.Sprint("nodes=", size), func(b *testing.B) { benchmarkRollover(b, size) })
@@ -42,15 +43,19 @@ func benchmarkRollover(b *testing.B, size int) {
 		dirs = append(dirs, f.provision(b, root, fmt.Sprintf("worker-%05d", i)))
 	}
 	for group := range slices.Chunk(dirs, 500) {
-		controlplane.StartProcess(b, exec.Command(program, group...))
-		time.Sleep(3 * time.Second)
+		controlplane.StartProcess(b, exec.Command(program, append([]string{"-spread", fmt.Sprint(size/100, "s")}, group...)...))
+		for _, dir := range group {
+			controlplane.Await(b, "a report", func() bool {
+				return len(testpki.Must(f.Admin.CoreV1().Nodes().Get(b.Context(), filepath.Base(dir), metav1.GetOptions{})).Annotations) > 0
+			})
+		}
 	}
 	o.sh("certrotor fleet status --wait 10m")
 	before := f.CallsByUser()
 	seconds := milliseconds(func() {
-		o.sh("export CERTROTOR_RATE=50\n" + rolloverScript())
+		o.sh("export CERTROTOR_RATE=25\n" + rolloverScript())
 		for o.sh("certrotor fleet status --trusts old-ca.crt | grep -c '^worker.*does not trust' || true") != fmt.Sprintln(size) {
-			time.Sleep(2 * time.Second)
+			time.Sleep(5 * time.Second)
 		}
 	}) / 1000
 	perNode := map[string]float64{}

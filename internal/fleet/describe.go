@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/certrotor/certrotor/manager"
@@ -34,8 +35,9 @@ func describeAll(managers map[string]*manager.Manager, cas CAs) (all []Certifica
 	for name, each := range managers {
 		all = append(all, describe(name, each, cas))
 	}
-	slices.SortFunc(all, func(a, b Certificate) int {
-		return cmp.Or(cmp.Compare(b.Problem, a.Problem), cmp.Compare(b.Request, a.Request), a.NotAfter.Compare(b.NotAfter), cmp.Compare(a.Name, b.Name))
+	sort.Slice(all, func(i, j int) bool {
+		a, b := &all[i], &all[j]
+		return cmp.Or(cmp.Compare(b.Problem, a.Problem), cmp.Compare(b.Request, a.Request), a.NotAfter.Compare(b.NotAfter), cmp.Compare(a.Name, b.Name)) < 0
 	})
 	return all
 }

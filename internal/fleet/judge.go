@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"sort"
 	"strings"
 	"time"
 
@@ -97,8 +98,10 @@ func Judge(nodes []Node, gates Gates, now time.Time) []Finding {
 		findings[i] = judge(n, now)
 		findings[i].Unmet = n.unmet(trusts, issuers)
 	}
-	slices.SortFunc(findings, func(a, b Finding) int {
-		return cmp.Or(slices.Index(rank, a.State)-slices.Index(rank, b.State), len(b.Unmet)-len(a.Unmet), a.NotAfter.Compare(b.NotAfter), strings.Compare(a.Name, b.Name))
+	// slices.SortFunc would add 25 KB to the binary for each type.
+	sort.Slice(findings, func(i, j int) bool {
+		a, b := &findings[i], &findings[j]
+		return cmp.Or(slices.Index(rank, a.State)-slices.Index(rank, b.State), len(b.Unmet)-len(a.Unmet), a.NotAfter.Compare(b.NotAfter), strings.Compare(a.Name, b.Name)) < 0
 	})
 	return findings
 }

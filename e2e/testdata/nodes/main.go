@@ -4,10 +4,13 @@ package main
 
 import (
 	"context"
+	"flag"
 	"log"
 	"log/slog"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/rest"
@@ -17,10 +20,24 @@ import (
 	"github.com/certrotor/certrotor/trust"
 )
 
+// A lateSource spreads a new bundle over time. Thousands of nodes that share
+// the control plane's cores would time out if all made their handshakes at once.
+type lateSource struct {
+	*trust.Syncer
+	delay time.Duration
+}
+
+func (s lateSource) Bundle() []byte {
+	time.Sleep(s.delay)
+	return s.Syncer.Bundle()
+}
+
 func main() {
+	spread := flag.Duration("spread", time.Second, "time over which the nodes take up a bundle")
+	flag.Parse()
 	logger := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
 	running, ctx := errgroup.WithContext(context.Background())
-	for _, dir := range os.Args[1:] {
+	for _, dir := range flag.Args() {
 		host, err := node.New(node.Config{Name: filepath.Base(dir), Dir: dir, Kubeconfig: filepath.Join(dir, "kubeconfig"), FollowCAs: true, Logger: logger})
 		if err != nil {
 			log.Fatal(err)
@@ -30,7 +47,7 @@ func main() {
 		if err != nil {
 			log.Fatal(err)
 		}
-		member := fleet.NewMember(fleet.MemberConfig{Node: host, Dir: dir, Report: true, CAs: cas, Logger: logger})
+		member := fleet.NewMember(fleet.MemberConfig{Node: host, Dir: dir, Report: true, CAs: lateSource{cas, rand.N(*spread)}, Logger: logger})
 		for _, run := range []func(context.Context) error{host.Run, cas.Run, member.Run} {
 			running.Go(func() error { return run(ctx) })
 		}
