@@ -4,11 +4,6 @@ APIDIFF := bin/apidiff-v0.0.0-20261211212107-2c960c75c82f/apidiff
 export HELM ?= $(CURDIR)/bin/helm-4.2.0/bin/helm
 RELEASE := 12587d7
 
-# go.mod names the oldest client-go that works, so that importing us upgrades
-# nobody. Releases and benchmarks use the newest that this Go builds.
-NEWEST_CLIENT_GO := v0.37.4
-NEWEST := CGO_ENABLED=0 GOFLAGS='-trimpath -modfile=$(CURDIR)/bin/newest.mod'
-
 # Each set of build flags compiles client-go again, so the targets share as few
 # as they can. Only "make lint" vets, which analyses all dependencies too.
 TEST := go test -vet=off
@@ -16,7 +11,7 @@ TEST := go test -vet=off
 # The race detector needs cgo, and so a C compiler.
 RACE := $(shell [ "$$(go env CGO_ENABLED)" = 1 ] && command -v "$$(go env CC)" >/dev/null && echo -race)
 
-.PHONY: build demo test test-newest lint apidiff e2e e2e-node wine cross simulation soak fuzz bench dist image
+.PHONY: build demo test test-oldest lint apidiff e2e e2e-node wine cross simulation soak fuzz bench dist image
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/certrotor
@@ -27,9 +22,9 @@ demo: build
 test:
 	$(TEST) $(RACE) -timeout 30m ./...
 
-test-newest: bin/newest.mod
-	$(NEWEST) go build ./...
-	$(NEWEST) $(TEST) -short ./compat/... ./csr/... ./fake/... ./internal/kube/... ./node/... ./transport/... ./store/secret/... ./trust/...
+test-oldest:
+	GOWORK=off go build ./...
+	GOWORK=off $(TEST) -short ./compat/... ./csr/... ./fake/... ./internal/kube/... ./node/... ./transport/... ./store/secret/... ./trust/...
 
 apidiff: $(APIDIFF)
 	.ci/apidiff $(APIDIFF) $(RELEASE)
@@ -50,10 +45,9 @@ wine:
 	GOOS=windows $(TEST) -trimpath -exec "$(CURDIR)/.ci/wine-exec" ./store ./reload ./trust/... ./internal/disk
 
 # The command imports every package that has code for one platform.
-cross: bin/newest.mod
-	GOOS=windows GOARCH=amd64 go build -trimpath -o /dev/null ./cmd/certrotor
-	GOOS=darwin GOARCH=arm64 $(NEWEST) go build -o /dev/null ./cmd/certrotor
-	GOOS=linux GOARCH=arm64 $(NEWEST) go build -o /dev/null ./cmd/certrotor
+cross:
+	for platform in linux/arm64 darwin/arm64 windows/amd64; do \
+	  CGO_ENABLED=0 GOOS=$${platform%/*} GOARCH=$${platform#*/} go build -trimpath -o /dev/null ./cmd/certrotor || exit; done
 
 simulation:
 	go test ./manager -run '^TestSimulation$$' -count 1 -timeout 2h -rapid.checks 10000
@@ -67,21 +61,15 @@ fuzz:
 	  go test $$package -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 1x || exit; done
 
 BENCH := .
-bench: bin/newest.mod
-	$(NEWEST) go test -tags e2e -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 1h ./e2e
+bench:
+	go test -tags e2e -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 1h ./e2e
 
 # PLATFORMS, such as linux/amd64, narrows either.
-dist: $(NFPM) bin/newest.mod
-	$(NEWEST) deploy/dist archives $(NFPM)
+dist: $(NFPM)
+	deploy/dist archives $(NFPM)
 
-image: bin/newest.mod
-	$(NEWEST) deploy/dist image
-
-bin/newest.mod: go.mod go.sum Makefile
-	mkdir -p bin && cp go.mod bin/next.mod && cp go.sum bin/next.sum
-	go get -modfile bin/next.mod $(foreach module,api apimachinery client-go,k8s.io/$(module)@$(NEWEST_CLIENT_GO))
-	go list -modfile bin/next.mod -mod=mod -tags e2e -test -deps ./... ./e2e/testdata/peer >/dev/null
-	mv bin/next.sum bin/newest.sum && mv bin/next.mod $@
+image:
+	deploy/dist image
 
 $(CURDIR)/bin/helm-%/bin/helm:
 	micromamba create --yes --quiet --prefix $(CURDIR)/bin/helm-$* --channel conda-forge kubernetes-helm=$*

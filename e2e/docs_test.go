@@ -64,7 +64,7 @@ func TestReadmeExampleBuildsInAnotherModule(t *testing.T) {
 	testfiles.Write(dir+"/main.go", []byte(codeBlocks("../README.md", "go")[0]))
 	testfiles.Write(dir+"/go.mod", fmt.Appendf(nil, "module example.com/agent\ngo 1.26.0\nrequire %s v0.0.0\nreplace %[1]s => %q\n", module, root))
 	testfiles.Write(dir+"/go.sum", testfiles.Read("../go.sum"))
-	cmd := exec.Command("go", "vet", "-mod=mod", ".")
+	cmd := exec.Command("go", "build", "-mod=mod", "-o", os.DevNull, ".")
 	cmd.Dir = dir
 	if out, err := cmd.CombinedOutput(); err != nil {
 		t.Errorf("%v\n%s", err, out)

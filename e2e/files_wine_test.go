@@ -21,7 +21,7 @@ func onDriveZ(path string) string { return "Z:" + strings.ReplaceAll(path, "/", 
 func TestWindowsBuildBootstrapsRenewsAndFollowsACAUnderWine(t *testing.T) {
 	dir := t.TempDir()
 	program, certDir, caFile := filepath.Join(dir, "certrotor.exe"), filepath.Join(dir, "pki"), onDriveZ(filepath.Join(dir, "kubelet-ca.crt"))
-	build := exec.Command("go", "build", "-o", program, "../cmd/certrotor")
+	build := exec.Command("go", "build", "-trimpath", "-o", program, "../cmd/certrotor")
 	build.Env = append(os.Environ(), "GOOS=windows", "GOARCH=amd64")
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("build for Windows: %v\n%s", err, out)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net/url"
@@ -60,6 +61,7 @@ func writeSBOM(folder string, info *debug.BuildInfo, committed time.Time) error 
 	}
 	standardLibrary := &debug.Module{Path: "stdlib", Version: strings.TrimPrefix(info.GoVersion, "go")}
 	for i, m := range append([]*debug.Module{&info.Main, standardLibrary}, info.Deps...) {
+		m = cmp.Or(m.Replace, m)
 		id := fmt.Sprint("SPDXRef-Module-", i)
 		purl := reference{"PACKAGE-MANAGER", "purl", "pkg:golang/" + m.Path + "@" + url.QueryEscape(m.Version)}
 		doc.Packages = append(doc.Packages, module{ID: id, Name: m.Path, Version: m.Version, Download: "NOASSERTION", References: []reference{purl}})

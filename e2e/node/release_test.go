@@ -3,10 +3,14 @@
 package node
 
 import (
+	"cmp"
+	"debug/buildinfo"
 	"encoding/json"
+	"net/url"
 	"os"
 	"path/filepath"
 	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"testing"
@@ -38,15 +42,15 @@ func TestTheImageListsItsContentsOnEachPlatform(t *testing.T) {
 		testpki.Must(0, json.Unmarshal(testfiles.Read(dir+"/manifest.json"), &manifest))
 		local(t, "tar", "-C", dir, "-xf", filepath.Join(dir, strings.TrimPrefix(manifest.Layers[0].Digest, "sha256:")))
 
-		build := local(t, "go", "version", "-m", dir+"/certrotor")
-		if !strings.Contains(build, "GOARCH="+arch) || !strings.Contains(build, "\tdep\tk8s.io/client-go\t") {
+		build := testpki.Must(buildinfo.ReadFile(dir + "/certrotor"))
+		if !slices.Contains(build.Settings, debug.BuildSetting{Key: "GOARCH", Value: arch}) || len(build.Deps) == 0 {
 			t.Errorf("the program for %s is\n%s", arch, build)
 		}
 		sbom, licenses := string(testfiles.Read(dir+"/sbom.spdx.json")), string(testfiles.Read(dir+"/licenses/THIRD-PARTY-LICENSES"))
-		for line := range strings.Lines(build) {
-			fields := strings.Fields(line)
-			if fields[0] == "dep" && (!strings.Contains(sbom, "pkg:golang/"+fields[1]+"@") || !strings.Contains(licenses, "==== "+fields[1]+" "+fields[2])) {
-				t.Errorf("the SBOM or the licences lack %s", fields[1])
+		for _, module := range build.Deps {
+			module = cmp.Or(module.Replace, module)
+			if !strings.Contains(sbom, module.Path+"@"+url.QueryEscape(module.Version)) || !strings.Contains(licenses, "==== "+module.Path+" "+module.Version) {
+				t.Errorf("the SBOM or the licences lack %s %s", module.Path, module.Version)
 			}
 		}
 	}
