@@ -1,7 +1,6 @@
 package fleet
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,33 +12,25 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 )
 
-// connectNodes gets only the Nodes' metadata: the rest is most of their size.
-func connectNodes(config *rest.Config) (metadata.ResourceInterface, error) {
-	config = rest.CopyConfig(config)
-	config.QPS, config.UserAgent = -1, cmp.Or(config.UserAgent, "certrotor")
-	client, err := metadata.NewForConfig(config)
+// A nodeClient gets only the Nodes' metadata: the rest is most of their size.
+type nodeClient = *kube.Resource[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList]
+
+func connect(config *rest.Config) (*kube.Conn, nodeClient, error) {
+	conn, err := kube.Connect(config)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return client.Resource(kube.Nodes().Resource), nil
+	nodes, err := kube.NodeMetadata().On(conn, "")
+	return conn, nodes, err
 }
 
-// largePages suits Nodes, whose metadata the API limits, and of which a node can create only one.
-type largePages struct{ metadata.ResourceInterface }
-
-func (p largePages) List(ctx context.Context, options metav1.ListOptions) (*metav1.PartialObjectMetadataList, error) {
-	options.Limit = 250
-	return p.ResourceInterface.List(ctx, options)
-}
-
-func annotate(ctx context.Context, nodes metadata.ResourceInterface, name, key, value string) error {
+func annotate(ctx context.Context, nodes nodeClient, name, key, value string) error {
 	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
 	defer cancel()
 	patch, _ := json.Marshal(map[string]map[string]map[string]string{"metadata": {"annotations": {key: value}}})
@@ -50,7 +41,7 @@ func annotate(ctx context.Context, nodes metadata.ResourceInterface, name, key, 
 // A View is an operator's picture of the selected Nodes. It is safe for concurrent use.
 type View struct {
 	conn     *kube.Conn
-	api      metadata.ResourceInterface
+	api      nodeClient
 	selector string
 
 	mu    sync.Mutex
@@ -66,15 +57,14 @@ func NewView(config *rest.Config, selector string) (*View, error) {
 	if _, err := labels.Parse(selector); err != nil {
 		return nil, fmt.Errorf("the selector: %w", err)
 	}
-	conn, connErr := kube.Connect(config)
-	api, err := connectNodes(config)
-	return &View{conn: conn, api: api, selector: selector, err: errors.New("the Nodes have not been listed yet")}, cmp.Or(connErr, err)
+	conn, api, err := connect(config)
+	return &View{conn: conn, api: api, selector: selector, err: errors.New("the Nodes have not been listed yet")}, err
 }
 
 // Follow keeps the Nodes current until ctx ends. After each list and each
 // failure it calls goOn, and returns if that is false.
 func (v *View) Follow(ctx context.Context, goOn func() bool) {
-	stream := listwatch.Stream[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList]{API: largePages{v.api}, LabelSelector: v.selector}
+	stream := listwatch.Stream[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList]{API: v.api, LabelSelector: v.selector}
 	var filling map[string]Node
 	for event, err := range stream.Events(ctx) {
 		v.mu.Lock()

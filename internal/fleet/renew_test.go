@@ -8,6 +8,7 @@ import (
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/fleet"
@@ -57,6 +58,19 @@ func TestDenialsStopTheRun(t *testing.T) {
 		s.wantRenew(nil, "map[failed:1] 2 renewals have failed")
 		s.configure(fake.Config{Decide: fake.ApproveAll})
 		s.pass(30 * time.Minute)
+		s.wantRenew(nil, "map[renewed:2] 0 <nil>")
+	})
+}
+
+func TestABusyAPIServerOnlySlowsTheRun(t *testing.T) {
+	onSite(t, 2, func(s *site) {
+		busyUntil := time.Now().Add(time.Minute)
+		s.configure(fake.Config{Decide: fake.ApproveAll, Fault: func(fake.Call) error {
+			if time.Now().Before(busyUntil) {
+				return apierrors.NewTooManyRequests("busy", 7)
+			}
+			return nil
+		}})
 		s.wantRenew(nil, "map[renewed:2] 0 <nil>")
 	})
 }

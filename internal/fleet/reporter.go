@@ -34,7 +34,7 @@ func (w write) isOutdated(object *corev1.Node, text string) bool {
 }
 
 func (m *Member) keepReport(ctx context.Context) error {
-	nodes, err := connectNodes(m.Node.RESTConfig())
+	_, nodes, err := connect(m.Node.RESTConfig())
 	if err != nil {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/manager"
 )
@@ -84,7 +85,11 @@ func (v *View) Renew(ctx context.Context, plan Plan, pace Pace, tell func(Result
 		// The slack of one tick makes up for the sleep, and allows no burst after a pause.
 		next = slices.MaxFunc([]time.Time{next, time.Now().Add(-rolloutTick)}, time.Time.Compare).Add(time.Duration(float64(time.Second) / pace.Rate))
 		if v.node(left[0]).order.ID != plan.order.ID {
-			if err := annotate(ctx, v.api, left[0], OrderAnnotation, string(text)); err != nil && !apierrors.IsNotFound(err) {
+			switch err := annotate(ctx, v.api, left[0], OrderAnnotation, string(text)); {
+			case apierrors.IsTooManyRequests(err):
+				next = time.Now().Add(max(time.Second, listwatch.RetryAfter(err)))
+				continue
+			case err != nil && !apierrors.IsNotFound(err):
 				return left, fmt.Errorf("write the order on the Node %s: %w", left[0], err)
 			}
 		}

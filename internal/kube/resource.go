@@ -35,6 +35,9 @@ type Resource[T, L runtime.Object] struct {
 // Codecs returns the serializers for this Type alone.
 func (t Type[T, L]) Codecs() serializer.CodecFactory {
 	version := t.Resource.GroupVersion()
+	if t.Kind == metadataKind {
+		version = metav1.SchemeGroupVersion
+	}
 	scheme := runtime.NewScheme()
 	scheme.AddKnownTypeWithName(version.WithKind(t.Kind), t.New())
 	scheme.AddKnownTypeWithName(version.WithKind(t.Kind+"List"), t.NewList())
@@ -63,6 +66,12 @@ func (t Type[T, L]) On(conn *Conn, namespace string) (*Resource[T, L], error) {
 }
 
 func (r *Resource[T, L]) request(base *rest.Request, options runtime.Object) *rest.Request {
+	if kind := r.kind.Kind; kind == metadataKind {
+		if list, ok := options.(*metav1.ListOptions); ok && !list.Watch {
+			kind += "List"
+		}
+		base.SetHeader("Accept", runtime.ContentTypeProtobuf+";as="+kind+";g=meta.k8s.io;v=v1")
+	}
 	return base.MaxRetries(0).NamespaceIfScoped(r.namespace, r.namespace != "").Resource(r.kind.Resource.Resource).
 		SpecificallyVersionedParams(options, metav1.ParameterCodec, metav1.SchemeGroupVersion)
 }

@@ -3,6 +3,7 @@ package kube
 import (
 	certv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 )
@@ -27,6 +28,13 @@ func CSRs() Type[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRe
 // Nodes describes Nodes.
 func Nodes() Type[*corev1.Node, *corev1.NodeList] {
 	return TypeOf[corev1.Node, corev1.NodeList](corev1.SchemeGroupVersion.WithResource("nodes"), "Node")
+}
+
+const metadataKind = "PartialObjectMetadata"
+
+// NodeMetadata describes Nodes without their spec and status, which the API server then leaves out.
+func NodeMetadata() Type[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList] {
+	return TypeOf[metav1.PartialObjectMetadata, metav1.PartialObjectMetadataList](Nodes().Resource, metadataKind)
 }
 
 // Namespaces describes Namespaces.
