@@ -62,7 +62,7 @@ func parseYAML(path string) (*yaml.Node, error) {
 		case errors.Is(err, io.EOF):
 			return root, nil
 		case err != nil:
-			return nil, fmt.Errorf("%s: %w", path, err)
+			return nil, fmt.Errorf("%s: %w%s", path, err, pastingAdvice(text))
 		case isNull(document.Content[0]):
 		case root != nil:
 			return nil, fmt.Errorf("%s: line %d: a second YAML document starts; remove the ---", path, document.Line)
@@ -70,6 +70,21 @@ func parseYAML(path string) (*yaml.Node, error) {
 			root = document.Content[0]
 		}
 	}
+}
+
+// pastingAdvice names what an editor or a web page puts in, and YAML's own messages do not.
+func pastingAdvice(text string) string {
+	for i, line := range strings.Split(text, "\n") {
+		switch start := strings.TrimLeft(line, " "); {
+		case strings.HasPrefix(start, "\t"):
+			return fmt.Sprintf("; line %d is indented with a tab, so use spaces", i+1)
+		case strings.HasPrefix(start, "```"):
+			return fmt.Sprintf("; line %d is a Markdown fence, so remove it", i+1)
+		case strings.Contains(line, "\u00a0"):
+			return fmt.Sprintf("; line %d has a no-break space, so type a plain one", i+1)
+		}
+	}
+	return ""
 }
 
 func (c *configFile) readEntries(top section, key string, add func(section) error) error {

@@ -79,6 +79,9 @@ func TestAMistakeInTheConfigFileIsNamedWithItsPlace(t *testing.T) {
 		{"trust:", another + "name: db}\ntrust:", `line 12, in certificates[1]: the name "db" already belongs`},
 		{"trust:", another + "out-dir: ./out/}\ntrust:", "line 12, in certificates[1]: "},
 		{"file:bundle.crt", "file:out/tls.crt", "line 13, in trust[0]: "},
+		{"    signer", "\tsigner", "line 4 is indented with a tab"},
+		{"cert-dir: ", "cert-dir:\u00a0", "line 1 has a no-break space"},
+		{"cert-dir", "```yaml\ncert-dir", "line 1 is a Markdown fence"},
 		{"trust:", "---\ntrust:", "line 12: a second YAML document starts"},
 	} {
 		testfiles.Write("config.yaml", []byte(strings.Replace(cleanConfig, c.old, c.edited, 1)))
