@@ -53,7 +53,7 @@ func benchmarkRollover(b *testing.B, size int) {
 	o.sh("certrotor fleet status --wait 10m")
 	before := f.CallsByUser()
 	seconds := milliseconds(func() {
-		o.sh("export CERTROTOR_RATE=25\n" + rolloverScript())
+		o.sh("export CERTROTOR_RATE=25\n" + rolloverScript("sh"))
 		for o.sh("certrotor fleet status --trusts old-ca.crt | grep -c '^worker.*does not trust' || true") != fmt.Sprintln(size) {
 			time.Sleep(5 * time.Second)
 		}

@@ -48,7 +48,7 @@ func newOperator(t testing.TB, cluster *controlplane.Cluster) operator {
 // sh returns the output of a script that must succeed.
 func (o operator) sh(script string) string {
 	o.t.Helper()
-	ctx, cancel := context.WithTimeout(o.t.Context(), 30*time.Minute)
+	ctx, cancel := context.WithTimeout(o.t.Context(), 20*time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, "bash", "-euo", "pipefail", "-c", script)
 	cmd.Dir, cmd.WaitDelay = o.dir, time.Second
@@ -60,9 +60,11 @@ func (o operator) sh(script string) string {
 	return string(out)
 }
 
-// rolloverScript is the page's commands as they stand, with a path of ours.
-func rolloverScript() string {
-	return strings.Replace(strings.Join(codeBlocks("../docs/rollover.md", "sh"), ""), "PKI=/etc/kubernetes/pki", "PKI=pki", 1)
+// rolloverScript is the page's commands in one language, after its first block with a path of ours.
+func rolloverScript(language string) string {
+	first := codeBlocks("../docs/rollover.md", "sh")[0]
+	rest := strings.TrimPrefix(strings.Join(codeBlocks("../docs/rollover.md", language), ""), first)
+	return strings.Replace(first, "PKI=/etc/kubernetes/pki", "PKI=pki", 1) + rest
 }
 
 func TestRollover(t *testing.T) {
@@ -102,7 +104,7 @@ func TestRollover(t *testing.T) {
 			return nil
 		}))
 	}
-	o.sh(rolloverScript())
+	o.sh(rolloverScript("sh"))
 	next := testfiles.Read(o.dir + "/new-ca.crt")
 	for _, m := range machines {
 		controlplane.Await(t, "the old CA to go", func() bool { return m.trustsOnly(next) })
@@ -131,6 +133,11 @@ func TestRollover(t *testing.T) {
 			t.Errorf("%s made %d client and %d serving requests, want one of each for each CA", m.name, client, serving)
 		}
 	}
+
+	rig.Kubectl("label", "node", off.name, "away-")
+	o.sh(rolloverScript("bash"))
+	controlplane.Await(t, "the way back", func() bool { return off.trustsOnly(rig.CA.Cert) })
+	check(t, errors.Join(off.get("https://"+machines[0].addr+"/healthz"), off.get(rig.URL+"/api/v1/nodes/"+off.name)))
 }
 
 func (m *machine) trustsOnly(ca []byte) bool {
