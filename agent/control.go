@@ -10,6 +10,7 @@ import (
 	"github.com/certrotor/certrotor/internal/agent/control"
 	"github.com/certrotor/certrotor/internal/filewatch"
 	"github.com/certrotor/certrotor/jitter"
+	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/metrics"
 	"github.com/certrotor/certrotor/store"
@@ -34,7 +35,7 @@ func (a *Agent) keep(p *parts, c *certificate) {
 	p.readiness, c.problems = append(p.readiness, c.keyErr), append(c.problems, c.keyErr)
 	p.metrics = append(p.metrics, func(string) prometheus.Collector { return metrics.Certificate(c.name, c.manager.Status) })
 	c.reports = newReportFiles(c.files, a.homeFiles(c.files.Prefix))
-	p.closers = append(p.closers, func() { c.reports.close(c.report()) })
+	p.closers = append(p.closers, func() { c.reports.close(c.report()) }, c.awaitSignature)
 }
 
 func (c *certificate) keyErr() error {
@@ -42,6 +43,13 @@ func (c *certificate) keyErr() error {
 		return fmt.Errorf("the key cannot sign: %w", err)
 	}
 	return nil
+}
+
+// awaitSignature lets a cancelled handshake finish with its device. An exit in the middle would leave a TPM's handle loaded.
+func (c *certificate) awaitSignature() {
+	if pair := c.manager.Current(); pair != nil && c.keyErr() == nil {
+		_ = keys.Check(pair.PrivateKey)
+	}
 }
 
 func (c *certificate) source() source {

@@ -73,6 +73,7 @@ func TestAHostWithItsKeysInATPM(t *testing.T) {
 		t.Fatalf("%v\n%s", err, out)
 	}
 	m.boot(flags...).awaitServing("localhost")
+	m.awaitLog(`msg="the certificate is valid" certificate=serving`)
 	wantRequests(3)
 	m.Terminate()
 	chip.WantNoHandles()
