@@ -37,7 +37,7 @@ func (l *loop) act(ctx context.Context, r *request) {
 }
 
 func (l *loop) keepWaiting(ctx context.Context, r *request, v *verdict) {
-	needsNote := !l.config.DryRun && r.notes < maxNotes && r.note != v.text()
+	needsNote := !l.config.DryRun && r.notes < maxNotes && r.note != v.text() && len(l.backlog.byNode[r.node]) <= manyRequests
 	noteAt := r.reportedAt.Add(noteAfter)
 	switch {
 	case needsNote && !time.Now().Before(noteAt):

@@ -9,7 +9,7 @@ import (
 const (
 	// retryTick is how often requests are checked for being due.
 	retryTick = 250 * time.Millisecond
-	// Of a node with more requests than this, one change has each judged again only after wakePause for each.
+	// A node with more requests than this gets no notes, and a change to it takes effect after wakePause for each.
 	manyRequests = 100
 	wakePause    = time.Millisecond
 )

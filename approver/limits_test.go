@@ -59,6 +59,10 @@ func TestFlappingAddressesDoNotMultiplyTheWork(t *testing.T) {
 		if waits := a.Status().Waits["NameNotInStatus"]; waits > 5*requests {
 			t.Errorf("%d verdicts in a second", waits)
 		}
+		pass(time.Minute)
+		if writes := s.count("update"); writes != 0 {
+			t.Errorf("%d writes for requests that wait", writes)
+		}
 		s.SetAddresses("flapping", "10.0.0.1", "10.0.0.2")
 		pass(time.Second)
 		if got := a.Status().Approvals; got != requests {
