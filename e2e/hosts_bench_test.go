@@ -3,16 +3,18 @@
 package e2e
 
 import (
+	"bytes"
 	"context"
 	"crypto"
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"encoding/json"
 	"encoding/pem"
 	"fmt"
-	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/crypto/ssh"
 	certv1 "k8s.io/api/certificates/v1"
@@ -23,6 +25,7 @@ import (
 	"github.com/certrotor/certrotor/hostkey"
 	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
@@ -48,13 +51,8 @@ func (r *hostsRig) benchmark(b *testing.B, size int) {
 	})
 	id := r.Kubectl("get", "namespace", "kube-system", "-o", "jsonpath={.metadata.uid}")
 	shared := certclient.NewForConfigOrDie(r.as("system:serviceaccount:certrotor-hosts:host")).CertificateSigningRequests()
-	reads := func() int {
-		return len(slices.DeleteFunc(r.Calls(approverUser), func(call string) bool {
-			return !slices.Contains([]string{"get", "list"}, strings.Fields(call)[0]) || strings.Contains(call, "admission") || call == "get "
-		}))
-	}
 	replica := r.launchReady("--hosts")
-	readsAtStart, verdicts := reads(), 0
+	ready, verdicts := time.Now(), 0
 	for b.Loop() {
 		r.forEachNode(size, func(node *corev1.Node) error {
 			prover := hostkey.Prover{Key: keys[node.Name], Cluster: func(context.Context) (string, error) { return id, nil }}
@@ -66,15 +64,40 @@ func (r *hostsRig) benchmark(b *testing.B, size int) {
 			controlplane.Await(b, "approvals", func() bool { return strings.Count(replica.Log(), `"msg":"approved"`) >= verdicts })
 		}
 	}
-	peakMiB, furtherReads := replica.MemoryMiB("VmHWM"), reads()-readsAtStart
+	peakMiB := replica.MemoryMiB("VmHWM")
+	reads, pages := r.readsSince(ready)
 	replica.Terminate()
 	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(1000*(replica.ProcessState.UserTime()+replica.ProcessState.SystemTime()).Seconds()/float64(verdicts), "cpu-ms/verdict")
 	b.ReportMetric(peakMiB, "peak-RSS-MiB")
-	b.ReportMetric(float64(furtherReads), "reads")
-	if peakMiB >= limitMiB || furtherReads > 0 {
-		b.Errorf("the approver took %.1f MiB and made %d reads, want less than %d and none", peakMiB, furtherReads, limitMiB)
+	b.ReportMetric(float64(reads), "reads")
+	b.ReportMetric(float64(pages), "relisted-pages")
+	if peakMiB >= limitMiB || reads > 0 {
+		b.Errorf("the approver took %.1f MiB and made %d reads, want less than %d and none", peakMiB, reads, limitMiB)
 	}
+}
+
+// readsSince counts the approver's reads of one host's request, pin or Node. The
+// pages are of whole lists, which follow when an overloaded API server drops a watch.
+func (r *hostsRig) readsSince(start time.Time) (reads, pages int) {
+	for line := range bytes.Lines(testfiles.Read(r.Dir + "/audit.log")) {
+		var event struct {
+			Verb                     string
+			User                     struct{ Username string }
+			ObjectRef                struct{ Name string }
+			RequestReceivedTimestamp time.Time
+		}
+		err := json.Unmarshal(line, &event)
+		switch name := event.ObjectRef.Name; {
+		case err != nil || event.User.Username != approverUser || event.RequestReceivedTimestamp.Before(start):
+		case event.Verb != "get" && event.Verb != "list":
+		case strings.HasPrefix(name, "csr-") || strings.HasPrefix(name, "worker-"):
+			reads++
+		case event.Verb == "list":
+			pages++
+		}
+	}
+	return reads, pages
 }
 
 func clientRequest(node string) *certv1.CertificateSigningRequest {

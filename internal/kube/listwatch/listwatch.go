@@ -22,7 +22,8 @@ import (
 const (
 	// RequestTimeout bounds any request but a watch, and the start of a watch.
 	RequestTimeout = 30 * time.Second
-	// A watch that ends sooner than this is renewed only after a back-off.
+	// A watch that ends sooner than this is renewed only after a back-off, unless it
+	// brought news: an overloaded server drops watches, and a list would load it more.
 	healthyWatch = 5 * time.Second
 	maxRetries   = 5
 )
@@ -92,7 +93,7 @@ func (s Stream[T, L]) Events(ctx context.Context) iter.Seq2[Event[T], error] {
 			if c.After == "" {
 				settle, err = c.list(ctx)
 			}
-			started := time.Now()
+			started, from := time.Now(), c.After
 			if err == nil {
 				err = c.watch(ctx, settle)
 			}
@@ -105,7 +106,7 @@ func (s Stream[T, L]) Events(ctx context.Context) iter.Seq2[Event[T], error] {
 					return
 				}
 			}
-			healthy := time.Since(started) >= healthyWatch
+			healthy := time.Since(started) >= healthyWatch || err == nil && c.After != from
 			if healthy {
 				backoff.Reset()
 			}

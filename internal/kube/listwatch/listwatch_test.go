@@ -96,6 +96,19 @@ func TestWatchesThatEndAtOnceLeadToANewList(t *testing.T) {
 	})
 }
 
+func TestShortWatchesThatBringNewsCostNoList(t *testing.T) {
+	inTrace(t, func(tr *trace) {
+		tr.follow(stream{})
+		tr.want(0, fromScratch)
+		for _, name := range []string{"b", "c", "d"} {
+			tr.SetAddresses(name)
+			tr.want(time.Second, "+"+name)
+			tr.CloseWatches()
+			tr.want(0, "WATCH")
+		}
+	})
+}
+
 func TestOneYieldsEachStateOfItsObjectAlone(t *testing.T) {
 	inTrace(t, func(tr *trace) {
 		// The first list ignores the selector, as client-go's fake clientset does.
