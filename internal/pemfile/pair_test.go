@@ -2,6 +2,8 @@ package pemfile_test
 
 import (
 	"bytes"
+	"crypto"
+	"crypto/x509"
 	"errors"
 	"io/fs"
 	"path/filepath"
@@ -47,5 +49,27 @@ func TestLoadPairNamesTheFileAtFault(t *testing.T) {
 	}
 	if _, err := pemfile.ReadFile(t.TempDir()); !pemfile.IsForeign(err) {
 		t.Errorf("a folder: %v", err)
+	}
+}
+
+type countingKey struct {
+	crypto.Signer
+	looks *int
+}
+
+func (k countingKey) Public() crypto.PublicKey {
+	*k.looks++
+	return k.Signer.Public()
+}
+
+func TestPairLooksAtEachKeyOfACrowdedFileOnce(t *testing.T) {
+	ca, looks := testpki.NewCA("ca"), 0
+	leaf, stray := ca.Leaf(), countingKey{ca.Leaf().TLS.PrivateKey.(crypto.Signer), &looks}
+	contents := pemfile.Contents{
+		Certificates: append(slices.Repeat([]*x509.Certificate{ca.TLS.Leaf}, 4000), leaf.TLS.Leaf),
+		Keys:         append(slices.Repeat([]crypto.Signer{stray}, 12000), leaf.TLS.PrivateKey.(crypto.Signer)),
+	}
+	if pair := testpki.Must(contents.Pair()); !pair.Leaf.Equal(leaf.TLS.Leaf) || looks > 12000 {
+		t.Errorf("found %s after %d looks at a key", pair.Leaf.Subject, looks)
 	}
 }
