@@ -126,7 +126,7 @@ func (c Certificate) openStore(a *Agent, p *parts) (manager.Store, error) {
 	return files, nil
 }
 
-const firstRequestsAtOnce, longestTurn = 2, 100 * time.Millisecond
+const firstRequestsAtOnce, longestTurn = 2, 200 * time.Millisecond
 
 // awaitTurn spreads the first requests of many certificates. The threads, stacks and heap of one burst would stay for good.
 func (a *Agent) awaitTurn(ctx context.Context, m *manager.Manager) {

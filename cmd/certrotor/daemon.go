@@ -45,6 +45,7 @@ type daemon struct {
 
 	agent       *agent.Agent
 	stopMonitor func()
+	gcPercent   int
 	// reloadErr is set while the file is not the configuration in force.
 	reloadErr latest.Value[error]
 }
@@ -56,6 +57,7 @@ func (d *daemon) run(ctx context.Context, config agent.Config) (err error) {
 		defer release()
 	}
 	config.Logger = d.log
+	d.chooseGCPercent(config)
 	if d.agent, err = d.open(ctx, config); err != nil {
 		return err
 	}

@@ -3,9 +3,11 @@ package main
 import (
 	"context"
 	"os"
+	"runtime"
 	"runtime/debug"
 	"time"
 
+	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
 
@@ -15,18 +17,12 @@ func (d *daemon) keepMemoryLow(ctx context.Context) error {
 	if os.Getenv("GOGC") != "" {
 		return nil
 	}
-	// A node's bootstrap runs at full speed for a second. With more certificates, the heap would stay spread out.
-	gcPercent := 25
-	if len(d.agent.Status()) > 2 {
-		gcPercent = 10
-		debug.SetGCPercent(gcPercent)
-	}
 	for pause := time.Second; ; pause *= 2 {
 		changed := d.agent.StatusChanged()
 		if !wallclock.Sleep(ctx, time.Second) {
 			return nil
 		}
-		debug.SetGCPercent(gcPercent)
+		debug.SetGCPercent(d.gcPercent)
 		debug.FreeOSMemory()
 		// Work trails a change, and a stack shrinks only by half at a time.
 		select {
@@ -35,5 +31,16 @@ func (d *daemon) keepMemoryLow(ctx context.Context) error {
 		case <-changed:
 			pause = time.Second / 2
 		}
+	}
+}
+
+// chooseGCPercent leaves a node's bootstrap its full speed for a second. With many
+// certificates it acts at once, or what they keep would lie scattered over a large heap.
+func (d *daemon) chooseGCPercent(config agent.Config) {
+	d.gcPercent = 25
+	if len(config.Certificates) > 2 && os.Getenv("GOGC") == "" {
+		d.gcPercent = 10
+		debug.SetGCPercent(d.gcPercent)
+		runtime.GC()
 	}
 }

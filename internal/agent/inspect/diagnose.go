@@ -66,6 +66,9 @@ func (f *Finding) Diagnose(ctx context.Context, config *rest.Config) error {
 	switch {
 	case apierrors.IsNotFound(err):
 		f.Diagnoses = append(f.Diagnoses, f.notFiled())
+	case apierrors.IsUnauthorized(err) && f.Agent != nil && !f.agentRuns():
+		f.Diagnoses = append(f.Diagnoses, Diagnosis{"unauthorized", "no agent runs, and the API server does not accept these credentials, which may have expired",
+			"start the agent, which gets new ones from its bootstrap kubeconfig"})
 	case err != nil:
 		f.Diagnoses = append(f.Diagnoses, ofError(err))
 	case request != nil:

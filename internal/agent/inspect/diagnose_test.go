@@ -30,6 +30,7 @@ func TestDiagnose(t *testing.T) {
 		"missing_rbac: may not file":        {code: http.StatusNotFound, agent: &inspect.Agent{Forbidden: true}},
 		"not_filed: does not have":          {code: http.StatusNotFound},
 		"unauthorized: does not accept":     {code: http.StatusUnauthorized},
+		"unauthorized: no agent runs":       {code: http.StatusUnauthorized, agent: new(inspect.Agent)},
 		"unreachable: ":                     {code: http.StatusBadGateway},
 		"awaiting_approval: selfnodeclient": {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal}},
 		"awaiting_approval: no pin":         {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal, Status: waiting}},
