@@ -3,6 +3,8 @@
 package e2e
 
 import (
+	"cmp"
+	"context"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"fmt"
@@ -15,6 +17,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
@@ -38,15 +41,22 @@ func benchmarkRollover(b *testing.B, size int) {
 	f, program, root := newFleet(b, controlplane.Options{}), build(b.TempDir(), "./testdata/nodes"), b.TempDir()
 	o := newOperator(b, f.Cluster)
 	f.approveServing(b)
-	var dirs []string
-	for i := range size {
-		dirs = append(dirs, f.provision(b, root, fmt.Sprintf("worker-%05d", i)))
+	dirs := make([]string, size)
+	var provisioning errgroup.Group
+	provisioning.SetLimit(16)
+	for i := range dirs {
+		dirs[i] = filepath.Join(root, fmt.Sprintf("worker-%05d", i))
+		provisioning.Go(func() error { return f.provision(b.Context(), dirs[i]) })
 	}
+	check(b, provisioning.Wait())
 	for group := range slices.Chunk(dirs, 500) {
-		controlplane.StartProcess(b, exec.Command(program, append([]string{"-spread", fmt.Sprint(size/100, "s")}, group...)...))
+		cmd := exec.Command(program, append([]string{"-spread", fmt.Sprint(size/100, "s")}, group...)...)
+		cmd.Env = append(os.Environ(), "GOMAXPROCS=1", "GOGC=300") // The control plane needs the cores.
+		controlplane.StartProcess(b, cmd)
 		for _, dir := range group {
 			controlplane.Await(b, "a report", func() bool {
-				return len(testpki.Must(f.Admin.CoreV1().Nodes().Get(b.Context(), filepath.Base(dir), metav1.GetOptions{})).Annotations) > 0
+				node, err := f.Admin.CoreV1().Nodes().Get(b.Context(), filepath.Base(dir), metav1.GetOptions{ResourceVersion: "0"})
+				return err == nil && len(node.Annotations) > 0
 			})
 		}
 	}
@@ -77,12 +87,14 @@ func benchmarkRollover(b *testing.B, size int) {
 }
 
 // provision makes a Node, and the folder of an agent that has both certificates.
-func (f fleet) provision(b *testing.B, root, name string) (dir string) {
-	dir = filepath.Join(root, name)
-	check(b, os.Mkdir(dir, 0o700))
-	testpki.Must(f.Admin.CoreV1().Nodes().Create(b.Context(), &corev1.Node{
+func (f fleet) provision(ctx context.Context, dir string) error {
+	name := filepath.Base(dir)
+	_, err := f.Admin.CoreV1().Nodes().Create(ctx, &corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: name}, Status: corev1.NodeStatus{Addresses: []corev1.NodeAddress{{Type: corev1.NodeHostName, Address: name}}},
-	}, metav1.CreateOptions{}))
+	}, metav1.CreateOptions{})
+	if err := cmp.Or(err, os.Mkdir(dir, 0o700)); err != nil {
+		return err
+	}
 	for file, hosts := range map[string][]string{"kubelet-client-current.pem": nil, "kubelet-server-current.pem": {name}} {
 		pair := f.CA.Leaf(func(c *x509.Certificate) {
 			c.Subject, c.DNSNames, c.IPAddresses = pkix.Name{CommonName: "system:node:" + name, Organization: []string{"system:nodes"}}, hosts, nil
@@ -91,7 +103,7 @@ func (f fleet) provision(b *testing.B, root, name string) (dir string) {
 	}
 	user := &clientcmdapi.AuthInfo{ClientCertificate: "kubelet-client-current.pem", ClientKey: "kubelet-client-current.pem"}
 	testfiles.Write(filepath.Join(dir, "kubeconfig"), testpki.Must(kubeconfig.Encode(&clientcmdapi.Cluster{Server: f.URL, CertificateAuthorityData: f.CA.Cert}, user)))
-	return dir
+	return nil
 }
 
 // BenchmarkStatus lets "fleet status" and kubectl take turns on 6,000 Nodes of real size, each with a real agent's report.
