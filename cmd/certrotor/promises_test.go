@@ -17,7 +17,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	certv1 "k8s.io/api/certificates/v1"
+	"k8s.io/client-go/rest"
 
+	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/internal/agent/inspect"
 	"github.com/certrotor/certrotor/internal/fleet"
 	"github.com/certrotor/certrotor/internal/hosts"
@@ -32,6 +35,7 @@ func TestEveryPromisedFlagMetricAndJSONFieldIsStillThere(t *testing.T) {
 	today := surface{}
 	today.addFlags(newRootCommand(func(*slog.Logger) {}))
 	today.addMetrics(metrics.Certificate("name", nil), metrics.Node(nil), metrics.Approver(nil), metrics.Reload("name", nil), metrics.Trust(nil))
+	today.addMetrics(agentMetrics(t), new(daemon).reloadHealth())
 	today.addFields("json status .certificates[]", reflect.TypeFor[inspect.Finding]())
 	today.addMetrics(newFleetCollector(nil, fleet.Gates{}))
 	today.addFields("json hosts list .hosts[]", reflect.TypeFor[hosts.Host]())
@@ -47,6 +51,25 @@ func TestEveryPromisedFlagMetricAndJSONFieldIsStillThere(t *testing.T) {
 		delete(today, line)
 	}
 	t.Logf("to add to promised.txt at the next release:\n%s", strings.Join(slices.Sorted(maps.Keys(today)), "\n"))
+}
+
+type unusedServer struct{}
+
+func (unusedServer) RESTConfig() (*rest.Config, error) {
+	return &rest.Config{Host: "https://127.0.0.1:1"}, nil
+}
+
+// agentMetrics describes what an agent with two entries collects. The agent is never run.
+func agentMetrics(t *testing.T) prometheus.Collector {
+	config := agent.Config{Dir: t.TempDir()}
+	for _, name := range []string{"a", "b"} {
+		entry := agent.Certificate{Name: name, Credentials: unusedServer{}, Output: agent.Output{Dir: t.TempDir()}}
+		entry.Spec.SignerName, entry.Template.Subject.CommonName = certv1.KubeAPIServerClientSignerName, name
+		config.Certificates = append(config.Certificates, entry)
+	}
+	opened := testpki.Must(agent.New(config))
+	t.Cleanup(opened.Close)
+	return prometheus.CollectorFunc(opened.Metrics().Collect)
 }
 
 func (s surface) addFlags(cmd *cobra.Command) {
