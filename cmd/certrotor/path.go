@@ -46,7 +46,7 @@ func storesAt(path string) ([]store.Config, error) {
 
 func findStores(path string) ([]store.Config, error) {
 	if files, ok := store.Named(path); ok {
-		return []store.Config{control.Follow(files)}, nil
+		return []store.Config{files}, nil
 	}
 	info, err := os.Stat(path)
 	if err != nil {

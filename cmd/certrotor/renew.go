@@ -51,14 +51,16 @@ PATH is a folder, for every certificate in it, or one NAME-current.pem.`,
 }
 
 // renewAll works side by side, so that a stuck certificate holds up no other.
+// It waits only a second longer than ctx for one whose mount hangs.
 func renewAll(ctx context.Context, out io.Writer, all []store.Config) error {
-	var printing sync.Mutex
+	var mu sync.Mutex
 	failures := make([]error, len(all))
 	var renewing sync.WaitGroup
 	for i, files := range all {
+		failures[i] = errors.New("the folder of " + files.Prefix + " does not answer; check its mount")
 		say := func(text string) {
-			printing.Lock()
-			defer printing.Unlock()
+			mu.Lock()
+			defer mu.Unlock()
 			_, _ = fmt.Fprintln(out, oneLine(files.Prefix+": "+text))
 		}
 		renewing.Go(func() {
@@ -66,10 +68,17 @@ func renewAll(ctx context.Context, out io.Writer, all []store.Config) error {
 			if err == nil {
 				say("renewed, valid until " + leaf.NotAfter.Format(time.RFC3339))
 			}
+			mu.Lock()
+			defer mu.Unlock()
 			failures[i] = err
 		})
 	}
-	renewing.Wait()
+	waiting, stop := context.WithCancel(context.WithoutCancel(ctx))
+	go func() { renewing.Wait(); stop() }()
+	context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, stop) })
+	<-waiting.Done()
+	mu.Lock()
+	defer mu.Unlock()
 	return errors.Join(failures...)
 }
 

@@ -49,7 +49,7 @@ func newRequestCommand(a *app) *cobra.Command {
 				return err
 			}
 			certificate.Credentials, d.log = credentials{f.operator}, a.log
-			return d.run(cmd.Context(), agent.Config{Certificates: []agent.Certificate{certificate}})
+			return d.run(cmd.Context(), agent.Config{Dir: certificate.Dir, Certificates: []agent.Certificate{certificate}})
 		},
 	}
 	f.register(cmd.Flags())

@@ -46,6 +46,7 @@ func Follow(files store.Config) store.Config {
 }
 
 // Find returns the certificates that dir holds, and every entry of the agents that run there.
+// It touches no other folder: see [Follow].
 func Find(dir string) ([]store.Config, error) {
 	found, findErr := store.Find(dir)
 	entries, err := os.ReadDir(dir)
@@ -57,7 +58,7 @@ func Find(dir string) ([]store.Config, error) {
 			continue
 		}
 		found = slices.DeleteFunc(found, func(other store.Config) bool { return other.Prefix == prefix })
-		found = append(found, Follow(files))
+		found = append(found, files)
 	}
 	slices.SortFunc(found, func(a, b store.Config) int { return strings.Compare(a.Prefix, b.Prefix) })
 	return found, cmp.Or(findErr, err)

@@ -30,6 +30,7 @@ func TakeOrder(files store.Config, renew func()) {
 // Renew tells the running agent to rotate, and returns the new certificate once
 // it is stored. It passes each new thing that the agent waits for to progress.
 func Renew(ctx context.Context, files store.Config, progress func(summary string)) (*x509.Certificate, error) {
+	files = Follow(files)
 	old, err := storedLeaf(files)
 	if err != nil {
 		return nil, err
@@ -49,7 +50,8 @@ func Renew(ctx context.Context, files store.Config, progress func(summary string
 		return nil, fmt.Errorf("%w; run this as the agent's user", err)
 	}
 	defer func() { _ = disk.Writer{}.Remove(order) }()
-	for wallclock.Sleep(ctx, 50*time.Millisecond) {
+	for ctx.Err() == nil {
+		wallclock.Sleep(ctx, 50*time.Millisecond)
 		if leaf, _ := storedLeaf(files); leaf != nil && !leaf.Equal(old) {
 			return leaf, nil
 		}

@@ -21,6 +21,7 @@ import (
 
 // Store inspects an entry in an agent's folder. It changes nothing.
 func Store(files store.Config, now time.Time) (Finding, error) {
+	files = control.Follow(files)
 	f := Finding{Name: files.Prefix, Health: Valid}
 	report := control.ReadReport(files)
 	if report == nil {

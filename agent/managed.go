@@ -1,14 +1,12 @@
 package agent
 
 import (
-	"context"
 	"fmt"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/certrotor/certrotor/internal/agent/control"
-	"github.com/certrotor/certrotor/internal/filewatch"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/manager"
@@ -34,6 +32,9 @@ func (a *Agent) keep(p *parts, c *certificate) {
 	p.certificates = append(p.certificates, c)
 	p.readiness, c.problems = append(p.readiness, c.keyErr), append(c.problems, c.keyErr)
 	p.metrics = append(p.metrics, func(string) prometheus.Collector { return metrics.Certificate(c.name, c.manager.Status) })
+	if c.files.Dir != a.dir {
+		p.tasks = append(p.tasks, c.pollOrders)
+	}
 	c.reports = newReportFiles(c.files, a.homeFiles(c.files.Prefix))
 	p.closers = append(p.closers, func() { c.reports.close(c.report()) }, c.awaitSignature)
 }
@@ -61,36 +62,4 @@ func (c *certificate) source() source {
 		from.certFile, from.keyFile = c.files.CurrentPath(), c.files.CurrentPath()
 	}
 	return from
-}
-
-// takeRenewalOrders serves the command renew until ctx ends. One watcher serves
-// all certificates, since a user may have only 128 on Linux.
-func (a *Agent) takeRenewalOrders(ctx context.Context) {
-	for ctx.Err() == nil {
-		watchCtx, stop := context.WithCancel(ctx)
-		updated := a.entries.Changed()
-		go func() {
-			select {
-			case <-updated:
-				stop()
-			case <-watchCtx.Done():
-			}
-		}()
-		for range filewatch.Wakeups(watchCtx, filewatch.DefaultPoll, a.orderPaths()...) {
-			for c := range a.certificates() {
-				control.TakeOrder(c.files, c.manager.Renew)
-			}
-		}
-		stop()
-	}
-}
-
-// orderPaths covers the certificates that are open now. The poll finds the orders for the others.
-func (a *Agent) orderPaths() (paths []string) {
-	for c := range a.certificates() {
-		if c.files.Dir != "" {
-			paths = append(paths, control.OrderPath(c.files))
-		}
-	}
-	return paths
 }
