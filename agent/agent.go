@@ -16,6 +16,7 @@ import (
 
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/node"
+	"github.com/certrotor/certrotor/store"
 )
 
 // An Agent is safe for concurrent use.
@@ -44,7 +45,7 @@ type Agent struct {
 //
 // A Certificate or a Trust that cannot be opened, as in a folder that is not
 // mounted yet, is tried again by Run. New fails for it only if no other
-// certificate could be opened either.
+// certificate could be opened either, and there is no Trust or another process has its lock.
 func New(config Config) (*Agent, error) {
 	if err := config.Validate(); err != nil {
 		return nil, err
@@ -69,7 +70,7 @@ func New(config Config) (*Agent, error) {
 			keepsCertificate = keepsCertificate || err == nil
 		}
 	}
-	if firstErr != nil && !keepsCertificate {
+	if firstErr != nil && !keepsCertificate && (len(config.Trust) == 0 || errors.Is(firstErr, store.ErrLocked)) {
 		closeAll(entries)
 		return nil, firstErr
 	}

@@ -87,6 +87,20 @@ func TestAFaultHoldsUpNoOtherEntry(t *testing.T) {
 	wantError(t, h.Renew("unknown"), `no certificate named "unknown"`)
 }
 
+func TestABundleIsKeptThoughNoCertificateCanStart(t *testing.T) {
+	h, db := newHost(t, fake.Config{Decide: fake.ApproveAll}), serving("db")
+	db.Credentials = kubeconfig(h.path("later"))
+	config := h.config(db)
+	config.Node, config.Trust = nil, []agent.Trust{bundle(h.path("ca.crt"), h.path("bundle.crt"))}
+	testfiles.Write(h.path("ca.crt"), testpki.NewCA("ours").Cert)
+	h.start(config)
+	testrun.Await(t, "the bundle", func() bool { return h.gauge("agent_entry_ready", "trust-1") == 1 })
+	testfiles.Write(h.path("later"), h.server.BootstrapKubeconfig())
+	h.awaitReady()
+	_, err := agent.New(config)
+	wantError(t, err, "another process already keeps")
+}
+
 func TestUpdateAsksOnlyForWhatHasChanged(t *testing.T) {
 	h := newHost(t, fake.Config{Decide: fake.ApproveAll})
 	same, renamed, moved := serving("same"), serving("renamed"), serving("moved")
