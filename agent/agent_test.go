@@ -172,6 +172,13 @@ func TestMistakesAreRefusedBeforeAnyWrite(t *testing.T) {
 	}
 }
 
+func TestABundleCannotTakeTheMetricsOfTheNodesCAs(t *testing.T) {
+	config := newHost(t, fake.Config{}).config()
+	config.Trust = []agent.Trust{bundle("ca.crt", "bundle.crt")}
+	config.Trust[0].Name, config.Node.CAFrom = "ca-from", config.Trust[0].Sources
+	wantError(t, config.Validate(), `the name "ca-from" already belongs`)
+}
+
 func TestOnceTellsOfTheCleanerAndTakesUpALateApproval(t *testing.T) {
 	h, db := newHost(t, fake.Config{}), serving("db")
 	db.Credentials = kubeconfig(h.path("bootstrap"))

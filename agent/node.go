@@ -55,6 +55,9 @@ func (n Node) validate() error {
 
 func (n Node) claims() []string {
 	claims := append(n.Output.claims(), claimName(n.entryName()), claimPath(n.Kubeconfig))
+	if len(n.CAFrom) > 0 {
+		claims = append(claims, claimName(caFromName))
+	}
 	if !n.NoClient {
 		claims = append(claims, claimName(clientName), claimName(node.ClientPrefix), claimPath(n.files(node.ClientPrefix).CurrentPath()))
 	}
