@@ -12,6 +12,7 @@ import (
 	certv1 "k8s.io/api/certificates/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/kube"
@@ -150,6 +151,10 @@ func ofRequest(request *certv1.CertificateSigningRequest) Diagnosis {
 
 func awaitingApproval(request *certv1.CertificateSigningRequest) Diagnosis {
 	d := Diagnosis{"awaiting_approval", "the request is awaiting approval", "kubectl certificate approve " + request.Name}
+	// Whoever files a request chooses its name, and the cure is pasted into a shell.
+	if len(validation.IsDNS1123Subdomain(request.Name)) > 0 {
+		d.Cure = "the request has an unusual name; find out who filed it before you approve it"
+	}
 	// The condition Waiting is from certrotor approve.
 	switch waiting := csrobject.Condition(request, "Waiting"); {
 	case waiting != nil:

@@ -56,3 +56,22 @@ func TestDiagnose(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAPlainNameGoesIntoACommand(t *testing.T) {
+	for name, want := range map[string]bool{"csr-7x2kq": true, "csr;id": false, "$(id)": false, "--filename=x": false} {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			var request certv1.CertificateSigningRequest
+			request.Name = name
+			w.Header().Set("Content-Type", "application/json")
+			_ = json.NewEncoder(w).Encode(request)
+		}))
+		finding := inspect.Finding{Pending: &inspect.Pending{Request: "r"}}
+		if err := finding.Diagnose(t.Context(), &rest.Config{Host: server.URL}); err != nil {
+			t.Fatal(err)
+		}
+		server.Close()
+		if cure := finding.Diagnoses[0].Cure; strings.Contains(cure, name) != want {
+			t.Errorf("the cure for %s is %q", name, cure)
+		}
+	}
+}

@@ -5,10 +5,10 @@ import (
 	"slices"
 
 	certv1 "k8s.io/api/certificates/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/internal/agent/kubelet"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/node"
 	"github.com/certrotor/certrotor/store"
 )
@@ -48,21 +48,16 @@ func (f Finding) Unconfirmed() bool { return f.unconfirmed && f.Pending == nil }
 // findKubeletRequest returns the kubelet's newest serving request, or nil if that has been answered.
 func (f *Finding) findKubeletRequest(ctx context.Context, requests csr.Client) (*certv1.CertificateSigningRequest, error) {
 	var newest *certv1.CertificateSigningRequest
-	options := metav1.ListOptions{FieldSelector: "spec.signerName=" + certv1.KubeletServingSignerName, Limit: 500}
-	for more := true; more; more = options.Continue != "" {
-		page, err := requests.List(ctx, options)
-		if err != nil {
-			return nil, err
-		}
-		for _, request := range page.Items {
-			if request.Spec.Username == f.kubeletUser && (newest == nil || newest.CreationTimestamp.Before(&request.CreationTimestamp)) {
-				newest = &request
-			}
-		}
-		options.Continue = page.Continue
+	stream := listwatch.Stream[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList]{
+		API: requests, FieldSelector: "spec.signerName=" + certv1.KubeletServingSignerName,
 	}
-	if newest == nil || len(newest.Status.Certificate) > 0 {
-		return nil, nil
+	err := stream.Each(ctx, func(request *certv1.CertificateSigningRequest) {
+		if request.Spec.Username == f.kubeletUser && (newest == nil || newest.CreationTimestamp.Before(&request.CreationTimestamp)) {
+			newest = request
+		}
+	})
+	if err != nil || newest == nil || len(newest.Status.Certificate) > 0 {
+		return nil, err
 	}
 	return newest, nil
 }
