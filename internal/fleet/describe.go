@@ -45,7 +45,7 @@ func describeAll(managers map[string]*manager.Manager, cas CAs) (all []Certifica
 func describe(name string, m *manager.Manager, cas CAs) Certificate {
 	pair, s := m.Current(), m.Status()
 	c := Certificate{Name: name, State: s.State, Cause: s.Cause, Request: s.Request, Since: s.Since.UTC().Truncate(time.Second)}
-	if err := errors.Join(s.Err, s.StoreErr); err != nil {
+	if err := errors.Join(s.KeyErr, s.Err, s.StoreErr); err != nil {
 		c.Problem = err.Error()
 	}
 	if s.Certificate == nil {

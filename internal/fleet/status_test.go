@@ -2,8 +2,10 @@ package fleet_test
 
 import (
 	"context"
+	"crypto"
 	"crypto/sha256"
 	"crypto/tls"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -199,6 +201,34 @@ func TestAReportOfManyCertificatesKeepsTheNodesOwnAndTheWorst(t *testing.T) {
 		s.pass(time.Minute)
 		s.wantWorst(fleet.Stuck, "service-77: request")
 		s.wantUnmet(fleet.Gates{IssuedBy: cas(s.CABundle())}, 0)
+	})
+}
+
+// An absentDevice makes keys that then cannot be used.
+type absentDevice struct{ testpki.Vault }
+
+type absentKey struct{ crypto.Signer }
+
+func (*absentDevice) Generate() (crypto.Signer, error) { return absentKey{testpki.NewKey()}, nil }
+
+func (*absentDevice) Encode(crypto.Signer) (*pem.Block, error) { return new(pem.Block), nil }
+
+func (absentKey) Check() error { return errors.New("the TPM is away") }
+
+func TestAKeyThatCannotSignIsReported(t *testing.T) {
+	onSite(t, 0, func(s *site) {
+		db := testpki.Must(manager.New(manager.Config{
+			Spec: csr.Spec{SignerName: "example.com/signer", Usages: []certv1.KeyUsage{certv1.UsageServerAuth}}, Template: &csr.Template{DNSNames: []string{"a.test"}},
+			Client: s.CSRs(), Keys: new(absentDevice), Logger: slog.New(slog.DiscardHandler),
+		}))
+		testrun.Start(s.T, db.Run)
+		h := s.addHost()
+		h.others = map[string]*manager.Manager{"db": db}
+		h.boot()
+		s.pass(time.Minute)
+		if f := s.wantWorst(fleet.Stuck, "db: the TPM is away"); f.Invalid {
+			s.Errorf("there is no certificate: %q", f.Why)
+		}
 	})
 }
 
