@@ -27,10 +27,8 @@ func (a *Agent) Once(ctx context.Context) error {
 	ended := make(chan error, 1)
 	go func() { ended <- a.Run(runCtx) }()
 	state := a.progress()
-	for len(ended) == 0 && (state.required != nil || state.preferred != nil) && wallclock.Sleep(ctx, 10*time.Millisecond) {
-		state = a.progress()
-	}
-	if ctx.Err() != nil {
+	for len(ended) == 0 && (state.required != nil || state.preferred != nil) && ctx.Err() == nil {
+		wallclock.Sleep(ctx, 10*time.Millisecond)
 		state = a.progress()
 	}
 	stop()

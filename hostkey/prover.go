@@ -106,8 +106,8 @@ const ClusterExtension = "certrotor.io/cluster"
 // kubeconfig's cluster, which saves a request. It is empty if there is none.
 func ClusterID(cluster *clientcmdapi.Cluster) string {
 	var extension struct{ UID string }
-	if raw, ok := cluster.Extensions[ClusterExtension].(*runtime.Unknown); !ok || json.Unmarshal(raw.Raw, &extension) != nil {
-		return ""
+	if raw, ok := cluster.Extensions[ClusterExtension].(*runtime.Unknown); ok {
+		_ = json.Unmarshal(raw.Raw, &extension)
 	}
 	return extension.UID
 }

@@ -71,7 +71,8 @@ func sign(key crypto.Signer, message []byte) ([]byte, error) {
 func verify(blob, message []byte) (ssh.PublicKey, error) {
 	var envelope sshsig
 	var signature ssh.Signature
-	if ssh.Unmarshal(bytes.TrimPrefix(blob, []byte(sshsigMagic)), &envelope) != nil || ssh.Unmarshal(envelope.Signature, &signature) != nil {
+	envelopeErr := ssh.Unmarshal(bytes.TrimPrefix(blob, []byte(sshsigMagic)), &envelope)
+	if err := ssh.Unmarshal(envelope.Signature, &signature); envelopeErr != nil || err != nil {
 		return nil, errors.New("the proof is not an SSHSIG signature")
 	}
 	key, err := ssh.ParsePublicKey(envelope.PublicKey)

@@ -143,11 +143,3 @@ func (c *configFile) locate(err error) error {
 	}
 	return fmt.Errorf("%s: %w", c.path, err)
 }
-
-// ifGiven returns nil if the flags name no credentials.
-func (f operatorFlags) ifGiven() agent.Credentials {
-	if f == (operatorFlags{}) {
-		return nil
-	}
-	return credentials{f}
-}

@@ -14,7 +14,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/certrotor/certrotor/internal/hosts"
-	"github.com/certrotor/certrotor/internal/kube"
 )
 
 func newHostsCommand() *cobra.Command {
@@ -41,18 +40,6 @@ The cluster needs deploy/hosts and "certrotor approve --hosts".`,
 	cmd.AddCommand(newHostsKeyCommand(), newHostsAddCommand(), newHostsListCommand(),
 		newHostsRevokeCommand(), newHostsRemoveCommand(), newHostsKubeconfigCommand())
 	return cmd
-}
-
-func (f *operatorFlags) dial() (*kube.Conn, error) {
-	config, err := f.restConfig()
-	if err != nil {
-		return nil, err
-	}
-	conn, err := kube.Connect(config)
-	if err != nil {
-		return nil, fmt.Errorf("%w; check --kubeconfig and --context", err)
-	}
-	return conn, nil
 }
 
 func (f *operatorFlags) readHosts(ctx context.Context) (*hosts.Registry, error) {

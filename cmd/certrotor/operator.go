@@ -1,9 +1,13 @@
 package main
 
 import (
+	"fmt"
+
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/rest"
 
+	"github.com/certrotor/certrotor/agent"
+	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kubeconfig"
 )
 
@@ -22,7 +26,27 @@ func (f *operatorFlags) restConfig() (*rest.Config, error) {
 	return kubeconfig.Find(f.kubeconfig, f.context, nil)
 }
 
+func (f *operatorFlags) dial() (*kube.Conn, error) {
+	config, err := f.restConfig()
+	if err != nil {
+		return nil, err
+	}
+	conn, err := kube.Connect(config)
+	if err != nil {
+		return nil, fmt.Errorf("%w; check --kubeconfig and --context", err)
+	}
+	return conn, nil
+}
+
 // credentials are operatorFlags for package agent.
 type credentials struct{ operatorFlags }
 
 func (c credentials) RESTConfig() (*rest.Config, error) { return c.restConfig() }
+
+// ifGiven returns nil if the flags name no credentials.
+func (f operatorFlags) ifGiven() agent.Credentials {
+	if f == (operatorFlags{}) {
+		return nil
+	}
+	return credentials{f}
+}

@@ -21,9 +21,8 @@ func (d *daemon) notifySystemd(ctx context.Context) error {
 		}
 	}
 	defer notify(systemd.SdNotifyStopping)
-	for last, pause := "", time.Duration(0); wallclock.Sleep(ctx, pause); {
-		state := systemd.SdNotifyReady + "\nSTATUS=the certificates are valid"
-		pause = 10 * time.Second
+	for last := ""; ctx.Err() == nil; {
+		state, pause := systemd.SdNotifyReady+"\nSTATUS=the certificates are valid", 10*time.Second
 		if err := d.agent.Ready(); err != nil {
 			state, pause = "STATUS="+oneLine(err.Error()), 100*time.Millisecond
 		}
@@ -31,6 +30,7 @@ func (d *daemon) notifySystemd(ctx context.Context) error {
 			notify(state)
 			last = state
 		}
+		wallclock.Sleep(ctx, pause)
 	}
 	return nil
 }

@@ -53,7 +53,8 @@ func (m *Member) progressPath() string { return filepath.Join(m.Dir, ".fleet-ord
 
 func (m *Member) loadProgress() *progress {
 	var p progress
-	if data, err := os.ReadFile(m.progressPath()); err != nil || json.Unmarshal(data, &p) != nil {
+	data, _ := os.ReadFile(m.progressPath())
+	if err := json.Unmarshal(data, &p); err != nil {
 		return new(progress)
 	}
 	return &p

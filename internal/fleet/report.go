@@ -103,13 +103,15 @@ func parseReport(text string) (*Report, error) {
 }
 
 func decode[T Report | order](text string, into *T) error {
-	var head struct{ V int }
-	switch {
-	case len(text) > maxSize:
+	if len(text) > maxSize {
 		return fmt.Errorf("it is longer than %d bytes", maxSize)
-	case json.Unmarshal([]byte(text), &head) == nil && head.V > version:
+	}
+	var head struct{ V int }
+	headErr, err := json.Unmarshal([]byte(text), &head), json.Unmarshal([]byte(text), into)
+	switch {
+	case headErr == nil && head.V > version:
 		return fmt.Errorf("it has version %d, which takes a newer certrotor", head.V)
-	case head.V != version || json.Unmarshal([]byte(text), into) != nil:
+	case head.V != version || err != nil:
 		return errors.New("it is damaged")
 	}
 	return nil
@@ -159,7 +161,10 @@ type order struct {
 
 // parseOrder returns the zero order for text that is none.
 func parseOrder(text string) (o order) {
-	if text == "" || decode(text, &o) != nil {
+	if text == "" {
+		return o
+	}
+	if err := decode(text, &o); err != nil {
 		return order{}
 	}
 	o.ID = printable(o.ID)

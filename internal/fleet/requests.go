@@ -41,14 +41,14 @@ func (r Request) String() string {
 // ReadRequests looks up the requests of the nodes that are not healthy. With none, it sends nothing.
 func (v *View) ReadRequests(ctx context.Context) error {
 	nodes, _ := v.Nodes()
-	unwell, found, now := map[string]Node{}, map[string][]Request{}, time.Now()
+	unhealthy, found, now := map[string]Node{}, map[string][]Request{}, time.Now()
 	for _, n := range nodes {
 		if n.Report == nil || judge(n, now).State != Healthy {
-			unwell[n.Name] = n
+			unhealthy[n.Name] = n
 		}
 	}
 	for _, kind := range [][2]string{{Client, certv1.KubeAPIServerClientKubeletSignerName}, {Serving, certv1.KubeletServingSignerName}} {
-		latest, err := v.latestRequests(ctx, kind[1], unwell)
+		latest, err := v.latestRequests(ctx, kind[1], unhealthy)
 		if err != nil {
 			return fmt.Errorf("read the signing requests: %w", err)
 		}
