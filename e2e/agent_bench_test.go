@@ -38,6 +38,20 @@ func milliseconds(work func()) float64 {
 	return time.Since(start).Seconds() * 1000
 }
 
+func (m *machine) generation() string {
+	target, _ := os.Readlink(m.path("kubelet-server-current.pem"))
+	return target
+}
+
+// awaitNext tries handshakes only once the link has moved on from before. Both agents write it
+// before they serve, and polling with handshakes would take half a core from the control plane.
+func (m *machine) awaitNext(before, host string) {
+	for start := time.Now(); m.generation() == before && time.Since(start) < controlplane.Patience; {
+		time.Sleep(200 * time.Microsecond)
+	}
+	m.awaitServing(host)
+}
+
 // BenchmarkAgent lets the two agents take turns on one control plane. Index 0 is certrotor throughout.
 func BenchmarkAgent(b *testing.B) {
 	f, programs := newFleet(b, controlplane.Options{}), [2]string{binary, build(b.TempDir(), "./testdata/peer")}
@@ -45,7 +59,7 @@ func BenchmarkAgent(b *testing.B) {
 	boot := func(b *testing.B, program string) (m *machine, took float64) {
 		m = f.newMachine(b, "localhost")
 		m.program = program
-		return m, milliseconds(func() { m.boot().awaitServing("localhost") })
+		return m, milliseconds(func() { m.boot().awaitNext("", "localhost") })
 	}
 	b.Run("size", func(b *testing.B) {
 		size := func(i int) float64 { return float64(testpki.Must(os.Stat(programs[i])).Size()) / (1 << 20) }
@@ -84,7 +98,8 @@ func BenchmarkAgent(b *testing.B) {
 			for i, m := range machines {
 				// client-go polls once a second, so the changes fall evenly over that second.
 				time.Sleep(2*time.Second - time.Since(started)%time.Second + time.Duration(round)*time.Second/rounds)
-				times[i] = append(times[i], milliseconds(func() { m.SetAddresses(m.name, "localhost", host); m.awaitServing(host) }))
+				before := m.generation()
+				times[i] = append(times[i], milliseconds(func() { m.SetAddresses(m.name, "localhost", host); m.awaitNext(before, host) }))
 			}
 		}
 		for i, m := range machines {
