@@ -44,7 +44,7 @@ Kubernetes cannot stop its reads before its client certificate expires.`,
 		if err != nil {
 			return "", err
 		}
-		reads := "Its client certificate has expired, so it cannot read either."
+		reads := "The last client certificate on record has expired. One from before the pin could still read, until it expires."
 		if expires.IsZero() {
 			reads = "Kubernetes cannot stop its reads until its client certificate expires. None is on record: allow for the signer's longest lifetime."
 		} else if expires.After(time.Now()) {
