@@ -7,7 +7,7 @@
 //
 //	synctest.Test(t, func(t *testing.T) {
 //		cluster := fake.New(fake.Config{Decide: fake.ApproveAll, Lifetime: 30 * 24 * time.Hour})
-//		m, _ := manager.New(manager.Config{Spec: spec, Template: template, Client: cluster.CSRs()})
+//		m, _ := manager.New(manager.Config{Spec: spec, Template: template, Client: cluster.CSRs(), PollInterval: 24 * time.Hour})
 //		go m.Run(t.Context())
 //		time.Sleep(365 * 24 * time.Hour)
 //		t.Log(m.Status(), len(cluster.Requests()))

@@ -23,6 +23,8 @@ func newManager(client csr.Client) *manager.Manager {
 		Template: &csr.Template{DNSNames: []string{"api.example.com"}},
 		Client:   client,
 		Logger:   slog.New(slog.DiscardHandler),
+		// Each look at the clock takes real time, which adds up over a year.
+		PollInterval: 24 * time.Hour,
 	})
 	if err != nil {
 		log.Fatal(err)

@@ -65,6 +65,9 @@ func listOrWatch[L listwatch.List](r reply, api listwatch.API[L]) error {
 	if !options.Watch {
 		return r.object(api.List(r.request.Context(), options))
 	}
+	if options.SendInitialEvents != nil {
+		return apierrors.NewBadRequest("streaming lists are off") // An informer then lists and watches.
+	}
 	watcher, err := api.Watch(r.request.Context(), options)
 	if err != nil {
 		return err
