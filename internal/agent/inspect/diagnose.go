@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
 
+	"github.com/certrotor/certrotor/hostkey"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 )
@@ -155,11 +156,15 @@ func awaitingApproval(request *certv1.CertificateSigningRequest) Diagnosis {
 	if len(validation.IsDNS1123Subdomain(request.Name)) > 0 {
 		d.Cure = "the request has an unusual name; find out who filed it before you approve it"
 	}
+	_, proofErr := hostkey.Verify(request)
 	// The condition Waiting is from certrotor approve.
 	switch waiting := csrobject.Condition(request, "Waiting"); {
 	case waiting != nil:
 		d.Detail += fmt.Sprintf("; the approver says: %s: %s", waiting.Reason, waiting.Message)
 		d.Cure = "fix what the approver names"
+	case proofErr == nil:
+		d.Detail += "; check that certrotor approve --hosts runs"
+		d.Cure = "certrotor hosts list shows the command that admits a host without a pin"
 	case request.Spec.SignerName == certv1.KubeletServingSignerName:
 		d.Detail += "; check that an approver runs, such as certrotor approve, and read its log"
 	case request.Spec.SignerName == certv1.KubeAPIServerClientKubeletSignerName:

@@ -12,6 +12,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/agent/inspect"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
 )
 
 func TestDiagnose(t *testing.T) {
@@ -20,6 +21,8 @@ func TestDiagnose(t *testing.T) {
 		{Type: certv1.CertificateApproved, Status: "True"}, {Type: certv1.CertificateFailed, Status: "True", Message: "bad subject"},
 	}}
 	waiting := certv1.CertificateSigningRequestStatus{Conditions: []certv1.CertificateSigningRequestCondition{{Type: "Waiting", Status: "True", Message: "no pin"}}}
+	proven := certv1.CertificateSigningRequest{Spec: renewal}
+	proven.Name, proven.Spec.Request = "certrotor-worker-1", testfiles.Read("../../../hostkey/testdata/vector.pem")
 	for want, c := range map[string]struct {
 		code    int
 		request certv1.CertificateSigningRequest
@@ -34,6 +37,7 @@ func TestDiagnose(t *testing.T) {
 		"unreachable: ":                     {code: http.StatusBadGateway},
 		"awaiting_approval: selfnodeclient": {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal}},
 		"awaiting_approval: no pin":         {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal, Status: waiting}},
+		"awaiting_approval: --hosts":        {code: http.StatusOK, request: proven},
 		"failed: bad subject":               {code: http.StatusOK, request: certv1.CertificateSigningRequest{Status: failed}},
 		"clock_skew: behind":                {code: http.StatusUnauthorized, ahead: time.Hour},
 		"clock_skew: ahead of":              {code: http.StatusOK, ahead: -time.Hour},
