@@ -26,7 +26,7 @@ func Example() {
 			Output:   agent.Output{Dir: "/etc/db/tls", Commands: []string{"systemctl reload db"}},
 		}},
 		Trust: []agent.Trust{{Config: trust.Config{
-			Sources: []trust.Source{"configmap:kube-system/our-ca/ca.crt"},
+			Sources: []trust.Source{"configmap:kube-system/ca-bundle/ca.crt"},
 			Targets: []trust.Target{"file:/etc/db/tls-ca.crt"},
 		}}},
 	})

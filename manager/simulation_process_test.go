@@ -93,7 +93,11 @@ func effect[R any](p *process, note func(), do func() (R, error)) (none R, err e
 	return result, err
 }
 
-func (p *process) Load() (store.State, error) { return p.store.Load() }
+func (p *process) Load() (store.State, error) {
+	p.w.mu.Lock()
+	defer p.w.mu.Unlock()
+	return p.store.Load()
+}
 
 func (p *process) write(fails *bool, note func(), do func() error) error {
 	var delay time.Duration

@@ -59,7 +59,7 @@ func TestCertificate(t *testing.T) {
 			t.Error("valid after expiry")
 		}
 		if status = (manager.Status{StoreErr: errors.New("full")}); len(nonZero(collector)) > 0 {
-			t.Errorf("with nothing in hand: %v", nonZero(collector))
+			t.Errorf("with no certificate: %v", nonZero(collector))
 		}
 	})
 }

@@ -45,7 +45,7 @@ file is YAML, and its keys are the flags' names. SIGHUP applies an edit.
   certificates:    # each has the flags of request
     - {name: db, signer: example.com/internal, usage: server auth, dns: db.example.com}
   trust:           # each has the flags of trust
-    - {from: "configmap:kube-system/our-ca/ca.crt", to: "file:/etc/db/ca.crt"}
+    - {from: "configmap:kube-system/ca-bundle/ca.crt", to: "file:/etc/db/ca.crt"}
 
 With --tls-cert-file it follows a pair that something else writes, and needs no cluster.`,
 		Example: `  # Bootstrap, and keep both certificates in ` + defaultDir() + `
