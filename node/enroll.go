@@ -59,7 +59,7 @@ func (b *bootstrapClient) Create(ctx context.Context, request *certv1.Certificat
 	}
 	n.enrolment.tried.Store(n.readBootstrap())
 	var problems []string
-	var outage error
+	var outage, forbidden error
 	for _, path := range []string{n.config.BootstrapKubeconfig, n.config.Kubeconfig} {
 		l, err := n.connectAs(path)
 		if err != nil {
@@ -79,7 +79,7 @@ func (b *bootstrapClient) Create(ctx context.Context, request *certv1.Certificat
 		case apierrors.IsUnauthorized(err):
 			problems = append(problems, path+": the API server does not accept its credentials (401)")
 		case apierrors.IsForbidden(err):
-			problems = append(problems, path+": "+err.Error())
+			problems, forbidden = append(problems, path+": "+err.Error()), err
 		case outage == nil:
 			outage = err
 		}
@@ -87,8 +87,20 @@ func (b *bootstrapClient) Create(ctx context.Context, request *certv1.Certificat
 	if outage != nil {
 		return nil, outage
 	}
-	return nil, fmt.Errorf("no usable credentials: %s; supply a bootstrap kubeconfig with a valid token", strings.Join(problems, "; "))
+	return nil, &credentialsError{problems, forbidden}
 }
+
+// A credentialsError has each kubeconfig's problem, and wraps a refusal by RBAC if there was one.
+type credentialsError struct {
+	problems  []string
+	forbidden error
+}
+
+func (e *credentialsError) Error() string {
+	return "no usable credentials: " + strings.Join(e.problems, "; ") + "; supply a bootstrap kubeconfig with a valid token"
+}
+
+func (e *credentialsError) Unwrap() error { return e.forbidden }
 
 // connectAs opens a link with the credentials in a kubeconfig, and closes the last such link.
 func (n *Node) connectAs(path string) (*link, error) {
