@@ -30,7 +30,7 @@ import (
 
 // BenchmarkRollover times docs/rollover.md, until the last node has dropped the old CA.
 // Each node has its own folder, identity and connections, but 500 share a process.
-// A bundle reaches 100 nodes a second, and 25 a second get an order.
+// A bundle reaches 100 nodes a second, and 25 a second get an order. 6,000 need more than two cores.
 func BenchmarkRollover(b *testing.B) {
 	for _, size := range []int{600, 6000} {
 		b.Run(fmt.Sprint("nodes=", size), func(b *testing.B) { benchmarkRollover(b, size) })
