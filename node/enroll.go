@@ -25,6 +25,8 @@ type enrolment struct {
 	// tried is the bootstrap kubeconfig as it was then, and link the last one that it opened.
 	tried atomic.Pointer[bootstrapReading]
 	link  atomic.Pointer[link]
+	// prepared is link, if that is connecting ahead of its first request.
+	prepared atomic.Pointer[link]
 	// file is the kubeconfig whose credentials filed the request.
 	file latest.Value[kubeconfig.File]
 	// clusterID is the one that the API server gave for a proof.
@@ -115,11 +117,14 @@ func (n *Node) connectAs(path string) (*link, error) {
 	if err != nil && !file.HasToken() {
 		return nil, err
 	}
+	if l := n.enrolment.prepared.Swap(nil); l != nil && l.route.Load().isFor(file, pair) {
+		return l, nil
+	}
 	config, err := file.WithToken()
 	if err != nil {
 		return nil, err
 	}
-	l, err := n.newLink(&route{File: file, config: config}, func() *tls.Certificate { return pair })
+	l, err := n.newLink(&route{file, config, pair}, func() *tls.Certificate { return nil })
 	if err == nil {
 		n.enrolment.link.Swap(l).close()
 	}

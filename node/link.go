@@ -28,6 +28,10 @@ type route struct {
 	pair   *tls.Certificate
 }
 
+func (r *route) isFor(file *kubeconfig.File, pair *tls.Certificate) bool {
+	return r.Path == file.Path && r.SameServer(file) && r.SameUser(file) && samePair(r.pair, pair)
+}
+
 // routeTo has the user's credentials only if the node keeps no client certificate.
 func (n *Node) routeTo(file *kubeconfig.File) (*route, error) {
 	if !n.config.NoClient {
@@ -108,6 +112,7 @@ func (l *link) RoundTrip(request *http.Request) (*http.Response, error) {
 // close breaks every connection. A later request opens a new one.
 func (l *link) close() {
 	if l != nil {
+		l.CloseIdleConnections() // This also ends the dials that are under way.
 		l.dialer.CloseAll()
 	}
 }

@@ -105,6 +105,9 @@ func (n *Node) newManager(prefix string, config manager.Config) (*manager.Manage
 	}
 	n.stores = append(n.stores, files)
 	config.Store, config.KeyType, config.Keys, config.Window = files, n.config.KeyType, n.config.Keys, n.config.Window
+	if prefix == ClientPrefix {
+		config.Store = clientStore{files, n}
+	}
 	if n.config.HostKey != nil {
 		config.Clock = &n.clock
 	}
@@ -127,7 +130,10 @@ func (n *Node) Run(ctx context.Context) error {
 		running.Go(func() { n.followIssuer(ctx, stored) })
 	}
 	if n.client != nil {
-		running.Go(func() { clientErr = n.client.Run(ctx) })
+		running.Go(func() {
+			n.prepareBootstrap()
+			clientErr = n.client.Run(ctx)
+		})
 	}
 	if n.serving != nil {
 		running.Go(func() { servingErr = n.serving.Run(ctx) })

@@ -35,8 +35,9 @@ type Transport struct {
 	target func() Target
 	dial   func(ctx context.Context, network, address string) (net.Conn, error)
 
-	mu   sync.Mutex
-	pool *pool
+	mu sync.Mutex
+	// prepared, if not nil, takes pool's place once its Target is that of the moment.
+	pool, prepared *pool
 }
 
 // New checks the first Target, and sends nothing. The dial function may be nil.
@@ -64,6 +65,9 @@ func (t *Transport) send(request *http.Request, pick func(*pool) (http.RoundTrip
 	if err == nil {
 		next, err = pick(p)
 	}
+	if err == nil {
+		err = p.early.await(request.Context())
+	}
 	if err != nil {
 		if request.Body != nil {
 			_ = request.Body.Close()
@@ -81,12 +85,14 @@ func (t *Transport) current() (*pool, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	target := t.target()
-	if old := t.pool; old != nil {
-		if old.Target == target && !old.outdated.Load() {
-			return old, nil
-		}
-		old.transport.CloseIdleConnections()
+	if t.prepared != nil && t.prepared.Target == target {
+		t.pool.closeIdle()
+		t.pool, t.prepared = t.prepared, nil
 	}
+	if t.pool != nil && t.pool.Target == target && !t.pool.outdated.Load() {
+		return t.pool, nil
+	}
+	t.pool.closeIdle()
 	var err error
 	t.pool, err = newPool(target, t.dial)
 	return t.pool, err
@@ -107,9 +113,8 @@ func (t *Transport) redirect(request *http.Request, server *url.URL) *http.Reque
 func (t *Transport) CloseIdleConnections() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.pool != nil {
-		t.pool.transport.CloseIdleConnections()
-	}
+	t.pool.closeIdle()
+	t.prepared.closeIdle()
 }
 
 // Install makes config send through t, exec and port-forward included. For those
