@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"testing"
+	"time"
 
 	"github.com/certrotor/certrotor/internal/test/controlplane"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
@@ -27,6 +28,19 @@ func TestFaults(t *testing.T) {
 	})
 
 	f.approveServing(t)
+	t.Run("a kill at any moment of a bootstrap adds no request", func(t *testing.T) {
+		for after, finished := time.Duration(0), false; !finished; after += time.Millisecond + after/20 {
+			m := f.newMachine(t, "localhost").boot()
+			time.Sleep(after)
+			m.Kill()
+			finished = m.generation() != ""
+			m.boot().awaitServing("localhost")
+			m.Kill()
+			if client, serving := len(m.requests(clientSigner)), len(m.requests(servingSigner)); client != 1 || serving != 1 {
+				t.Fatalf("%d client and %d serving requests after a kill at %v", client, serving, after)
+			}
+		}
+	})
 	t.Run("a cloned image", func(t *testing.T) {
 		original, clone := f.newMachine(t, "one.test").boot(), f.newMachine(t, "two.test")
 		original.awaitServing("one.test")
