@@ -46,10 +46,11 @@ func (m *machine) generation() string {
 // awaitNext tries handshakes only once the link has moved on from before. Both agents write it
 // before they serve, and polling with handshakes would take half a core from the control plane.
 func (m *machine) awaitNext(before, host string) {
-	for start := time.Now(); m.generation() == before && time.Since(start) < controlplane.Patience; {
-		time.Sleep(200 * time.Microsecond)
+	for start := time.Now(); m.generation() == before || m.serves(host) == nil; time.Sleep(200 * time.Microsecond) {
+		if time.Since(start) > controlplane.Patience {
+			m.t.Fatal("gave up waiting for a certificate for", host)
+		}
 	}
-	m.awaitServing(host)
 }
 
 // BenchmarkAgent lets the two agents take turns on one control plane. Index 0 is certrotor throughout.
