@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/keys"
@@ -56,7 +57,7 @@ func (c Certificate) files() store.Config {
 
 func (c Certificate) validate() error {
 	_, templateErr := c.Template.Normalize()
-	if err := errors.Join(validateName(c.Name), c.Spec.Validate(), templateErr, c.KeyType.Validate(), c.Window.Validate(), c.Output.validate(c.Keys)); err != nil {
+	if err := errors.Join(disk.CheckPrefix(c.Name), c.Spec.Validate(), templateErr, c.KeyType.Validate(), c.Window.Validate(), c.Output.validate(c.Keys)); err != nil {
 		return err
 	}
 	switch {

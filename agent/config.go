@@ -103,10 +103,3 @@ func claimPath(path string) string {
 	}
 	return path
 }
-
-func validateName(name string) error {
-	if name == "" || strings.HasPrefix(name, ".") || strings.ContainsAny(name, "/\\:\x00") {
-		return fmt.Errorf("%q cannot start a file name; use a plain word such as my-agent", name)
-	}
-	return nil
-}

@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/agent/control"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/metrics"
 	"github.com/certrotor/certrotor/trust"
@@ -42,7 +43,7 @@ func (t Trust) validate() error {
 	t.Cluster = func() (*rest.Config, error) { return new(rest.Config), nil }
 	t.Logger = slog.New(slog.DiscardHandler)
 	_, err := trust.New(t.Config)
-	return cmp.Or(validateName(t.Name), err)
+	return cmp.Or(disk.CheckPrefix(t.Name), err)
 }
 
 func (t Trust) claims() []string {

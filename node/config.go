@@ -9,7 +9,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -17,6 +16,7 @@ import (
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/hostkey"
 	"github.com/certrotor/certrotor/internal/kubeconfig"
+	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/store"
@@ -106,7 +106,7 @@ func (c Config) complete() (Config, error) {
 			return c, fmt.Errorf("%w; give the node a name", err)
 		}
 	}
-	c.Name = strings.ToLower(strings.TrimSuffix(strings.TrimSpace(c.Name), "."))
+	c.Name = names.Node(c.Name)
 	if len(validation.IsDNS1123Subdomain(c.Name)) > 0 {
 		return c, fmt.Errorf("%q cannot be the name of a Node; use up to 253 of a-z, 0-9, dashes and dots, "+
 			"with a letter or digit at each end and on each side of a dot", c.Name)

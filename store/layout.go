@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/keys"
 )
 
@@ -40,14 +41,12 @@ func (c Config) validate() error {
 	switch {
 	case c.Dir == "":
 		return errors.New("the store needs a folder")
-	case c.Prefix == "" || strings.HasPrefix(c.Prefix, ".") || strings.ContainsAny(c.Prefix, "/\\:\x00"):
-		return fmt.Errorf("%q cannot start a file name; use a plain word such as my-agent", c.Prefix)
 	case (c.CertFile == "") != (c.KeyFile == ""):
 		return errors.New("name both a certificate file and a key file, or neither")
 	case c.Keep < 0:
 		return fmt.Errorf("cannot keep %d generations; keep at least 1", c.Keep)
 	}
-	return nil
+	return disk.CheckPrefix(c.Prefix)
 }
 
 // CurrentPath is the file that other programs read: the chain, then the key.

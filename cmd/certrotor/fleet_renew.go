@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/names"
 )
 
 type fleetRenewCommand struct {
@@ -112,7 +113,7 @@ func (c *fleetRenewCommand) pick(view *fleet.View) ([]fleet.Node, error) {
 	}
 	named := map[string]bool{}
 	for _, name := range c.names {
-		name = strings.ToLower(strings.TrimSuffix(strings.TrimPrefix(name, "node/"), "."))
+		name = names.Node(strings.TrimPrefix(name, "node/"))
 		if !slices.ContainsFunc(nodes, func(n fleet.Node) bool { return n.Name == name }) {
 			return nil, fmt.Errorf("there is no Node %q", name)
 		}

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -101,9 +100,7 @@ func (c *fleetStatusCommand) run(ctx context.Context, out io.Writer) error {
 		return err
 	}
 	if c.output == "json" {
-		encoder := json.NewEncoder(out)
-		encoder.SetIndent("", "  ")
-		err = encoder.Encode(map[string][]fleet.Finding{"nodes": findings})
+		err = printJSON(out, "nodes", findings)
 	} else {
 		_, err = io.WriteString(out, renderFleet(findings, c.gates.Any(), c.output == "wide", time.Now()))
 	}

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"net/url"
@@ -69,9 +68,7 @@ func newHostsListCommand() *cobra.Command {
 			if format == "text" {
 				return printHosts(cmd.OutOrStdout(), registry.Hosts())
 			}
-			encoder := json.NewEncoder(cmd.OutOrStdout())
-			encoder.SetIndent("", "  ")
-			return encoder.Encode(map[string][]hosts.Host{"hosts": registry.Hosts()})
+			return printJSON(cmd.OutOrStdout(), "hosts", registry.Hosts())
 		},
 	}
 	cmd.Flags().StringVarP(&format, "output", "o", "text", "`format`: text or json")

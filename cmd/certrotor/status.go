@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -76,9 +75,7 @@ func (f *statusFlags) run(ctx context.Context, out io.Writer, path string) error
 		code = max(code, map[inspect.Health]exitCode{inspect.Attention: 2, inspect.Invalid: 3}[finding.Health])
 	}
 	if asJSON {
-		encoder := json.NewEncoder(out)
-		encoder.SetIndent("", "  ")
-		err = encoder.Encode(map[string][]inspect.Finding{"certificates": findings})
+		err = printJSON(out, "certificates", findings)
 	} else {
 		_, err = io.WriteString(out, renderFindings(findings, now))
 	}

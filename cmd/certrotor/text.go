@@ -1,6 +1,8 @@
 package main
 
 import (
+	"encoding/json"
+	"io"
 	"strconv"
 	"strings"
 	"unicode"
@@ -21,4 +23,11 @@ func oneLine(text string) string {
 		}
 	}
 	return safe.String()
+}
+
+// printJSON prints a list as the one field of an object, which leaves room for more fields.
+func printJSON[T any](out io.Writer, field string, list []T) error {
+	encoder := json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(map[string][]T{field: list})
 }

@@ -11,6 +11,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/store"
 )
 
@@ -75,7 +76,7 @@ func (s *fileStore) Current() (*tls.Certificate, error) {
 }
 
 func (s *fileStore) Update(cert, key []byte) (*tls.Certificate, error) {
-	pair, err := parsePair(cert, key)
+	pair, err := pemfile.ParsePair(nil, cert, key)
 	if err == nil {
 		err = s.Save(store.Entry{Pair: pair})
 	}

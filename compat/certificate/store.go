@@ -2,7 +2,6 @@ package certificate
 
 import (
 	"bytes"
-	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -73,7 +72,7 @@ func (a *adapter) bootstrapPair() (*tls.Certificate, error) {
 	if len(c.BootstrapCertificatePEM) == 0 || len(c.BootstrapKeyPEM) == 0 {
 		return nil, nil
 	}
-	pair, err := parsePair(c.BootstrapCertificatePEM, c.BootstrapKeyPEM)
+	pair, err := pemfile.ParsePair(nil, c.BootstrapCertificatePEM, c.BootstrapKeyPEM)
 	if c.CertificateStore != nil {
 		stored, storeErr := c.CertificateStore.Current()
 		if stored != nil {
@@ -89,13 +88,4 @@ func (a *adapter) bootstrapPair() (*tls.Certificate, error) {
 		return nil, fmt.Errorf("the bootstrap pair: %w", err)
 	}
 	return pair, nil
-}
-
-func parsePair(certPEM, keyPEM []byte) (*tls.Certificate, error) {
-	chain, chainErr := pemfile.Parse(certPEM)
-	key, keyErr := pemfile.Parse(keyPEM)
-	if err := cmp.Or(chainErr, keyErr); err != nil {
-		return nil, err
-	}
-	return pemfile.Contents{Certificates: chain.Certificates, Keys: key.Keys}.Pair()
 }

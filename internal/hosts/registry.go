@@ -20,6 +20,7 @@ import (
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/names"
 )
 
 // A Registry is a cluster's hosts, as one command has read them.
@@ -112,7 +113,7 @@ func latest(times ...time.Time) time.Time { return slices.MaxFunc(times, time.Ti
 
 // Name returns text as the agent spells a Node's name.
 func Name(text string) (string, error) {
-	name := strings.ToLower(strings.TrimSuffix(strings.TrimSpace(text), "."))
+	name := names.Node(text)
 	if !isName(name) {
 		return "", fmt.Errorf("%.80q cannot be the name of a Node; use up to 253 of a-z, 0-9, dashes and dots", text)
 	}

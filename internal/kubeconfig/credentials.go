@@ -22,10 +22,8 @@ func (f *File) Pair() (*tls.Certificate, error) {
 	}
 	certData, certErr := inlineOrFile(f.User.ClientCertificateData, f.User.ClientCertificate)
 	keyData, keyErr := inlineOrFile(f.User.ClientKeyData, f.User.ClientKey)
-	certs, certFormatErr := pemfile.Parse(certData)
-	keys, keyFormatErr := pemfile.Parse(keyData)
-	pair, pairErr := pemfile.Contents{Certificates: certs.Certificates, Keys: keys.Keys}.Pair()
-	if err := cmp.Or(certErr, keyErr, certFormatErr, keyFormatErr, pairErr); err != nil {
+	pair, pairErr := pemfile.ParsePair(nil, certData, keyData)
+	if err := cmp.Or(certErr, keyErr, pairErr); err != nil {
 		return nil, fmt.Errorf("%s: its certificate: %w", f.Path, err)
 	}
 	return pair, nil

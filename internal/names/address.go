@@ -54,6 +54,11 @@ func HostName(text string) (string, error) {
 	return strings.ToLower(text), nil
 }
 
+// Node returns a Node's name, as typed or as the host gives it, in the API's spelling. It does not check it.
+func Node(text string) string {
+	return strings.ToLower(strings.TrimSuffix(strings.TrimSpace(text), "."))
+}
+
 func isHostRune(r rune) bool {
 	return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9' || r == '-' || r == '_'
 }

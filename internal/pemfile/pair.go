@@ -1,6 +1,7 @@
 package pemfile
 
 import (
+	"cmp"
 	"crypto"
 	"crypto/tls"
 	"crypto/x509"
@@ -46,6 +47,17 @@ func (c Contents) Pair() (*tls.Certificate, error) {
 		}
 	}
 	return nil, formatError("the private key does not match the certificate")
+}
+
+// ParsePair takes a chain from one text and its key from another. The provider may be nil.
+func ParsePair(provider keys.Provider, certPEM, keyPEM []byte) (*tls.Certificate, error) {
+	chain, chainErr := ParseWith(provider, certPEM)
+	key, keyErr := ParseWith(provider, keyPEM)
+	// The key's error comes first, because it may be that of a device and not of the text.
+	if err := cmp.Or(keyErr, chainErr); err != nil {
+		return nil, err
+	}
+	return Contents{Certificates: chain.Certificates, Keys: key.Keys}.Pair()
 }
 
 // Load reads and parses a file. Errors name it.

@@ -1,7 +1,6 @@
 package secret
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"crypto/tls"
 	"fmt"
@@ -61,12 +60,7 @@ func (s *Store) entry(d data) (*store.Entry, error) {
 	if len(d[corev1.TLSCertKey])+len(d[corev1.TLSPrivateKeyKey]) == 0 {
 		return nil, nil
 	}
-	chain, chainErr := pemfile.ParseWith(s.config.Keys, d[corev1.TLSCertKey])
-	key, keyErr := pemfile.ParseWith(s.config.Keys, d[corev1.TLSPrivateKeyKey])
-	if err := cmp.Or(keyErr, chainErr); err != nil {
-		return nil, err
-	}
-	pair, err := pemfile.Contents{Certificates: chain.Certificates, Keys: key.Keys}.Pair()
+	pair, err := pemfile.ParsePair(s.config.Keys, d[corev1.TLSCertKey], d[corev1.TLSPrivateKeyKey])
 	if err != nil {
 		return nil, err
 	}
