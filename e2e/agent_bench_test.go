@@ -3,21 +3,13 @@
 package e2e
 
 import (
-	"crypto/x509/pkix"
 	"fmt"
 	"os"
 	"slices"
 	"testing"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/tools/clientcmd"
-
-	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/internal/disk"
-	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/test/controlplane"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
@@ -53,88 +45,81 @@ func (m *machine) awaitNext(before, host string) {
 	}
 }
 
-// BenchmarkAgent lets the two agents take turns on one control plane. Index 0 is certrotor throughout.
+// The agents of BenchmarkAgent, in the order of their turns.
+const (
+	ourAgent = iota
+	peerAgent
+	ourAgentOnTmpfs
+	agents
+)
+
+// BenchmarkAgent lets the agents take turns on one control plane.
 func BenchmarkAgent(b *testing.B) {
-	f, programs := newFleet(b, controlplane.Options{}), [2]string{binary, build(b.TempDir(), "./testdata/peer")}
+	f, programs := newFleet(b, controlplane.Options{}), [agents]string{binary, build(b.TempDir(), "./testdata/peer"), binary}
 	f.approveServing(b)
-	boot := func(b *testing.B, program string) (m *machine, took float64) {
+	boot := func(b *testing.B, agent int) (m *machine, took float64) {
 		m = f.newMachine(b, "localhost")
-		m.program = program
+		m.program = programs[agent]
+		if agent == ourAgentOnTmpfs {
+			m.moveToMemory()
+		}
 		return m, milliseconds(func() { m.boot().awaitNext("", "localhost") })
 	}
 	b.Run("size", func(b *testing.B) {
-		size := func(i int) float64 { return float64(testpki.Must(os.Stat(programs[i])).Size()) / (1 << 20) }
-		compare(b, "MiB", [2]float64{size(0), size(1)})
+		size := func(agent int) float64 { return float64(testpki.Must(os.Stat(programs[agent])).Size()) / (1 << 20) }
+		compare(b, "MiB", [2]float64{size(ourAgent), size(peerAgent)})
 	})
 	b.Run("boot", func(b *testing.B) {
-		var times [2][]float64
-		for i := range 2 * 21 {
-			m, took := boot(b, programs[i%2])
-			m.Kill()
-			times[i%2] = append(times[i%2], took)
+		var times [agents][]float64
+		running, _ := boot(b, ourAgent)
+		steps := profile{}
+		for range 21 {
+			for agent := range agents {
+				m, took := boot(b, agent)
+				m.Kill()
+				times[agent] = append(times[agent], took)
+			}
+			steps.timeStart(b, running)
 		}
-		compare(b, "ms", [2]float64{median(times[0]), median(times[1])})
+		peer := median(times[peerAgent])
+		compare(b, "ms", [2]float64{median(times[ourAgent]), peer})
+		b.ReportMetric(median(times[ourAgentOnTmpfs])/peer, "ratio-on-tmpfs")
+		b.ReportMetric(steps.report(b)/peer, "ratio-of-steps")
 	})
 	b.Run("change", func(b *testing.B) {
 		const rounds = 9 // After ten changes in a row, certrotor would hold the next one back.
-		var machines [2]*machine
-		var times [2][]float64
-		var floors, flushes, handshakes []float64
-		var calls, memory [2]float64
-		for i, program := range programs {
-			machines[i], _ = boot(b, program)
+		var machines [agents]*machine
+		var times [agents][]float64
+		var floors []float64
+		for agent := range agents {
+			machines[agent], _ = boot(b, agent)
 		}
-		floor := newFloor(b, f)
+		ours, peer := machines[ourAgent], machines[peerAgent]
+		both := func(measure func(*machine) float64) [2]float64 { return [2]float64{measure(ours), measure(peer)} }
+		floor, steps := newChangeFloor(b, f), profile{}
 		time.Sleep(2 * time.Second)
-		for i, m := range machines {
-			calls[i] = -float64(len(f.Calls(m.user())))
-		}
+		earlierCalls := map[*machine]int{ours: len(f.Calls(ours.user())), peer: len(f.Calls(peer.user()))}
 		started := time.Now()
 		for round := range rounds {
 			host := fmt.Sprintf("host-%d.test", round)
 			floors = append(floors, floor(host))
 			time.Sleep(100 * time.Millisecond)
-			flushes = append(flushes, milliseconds(func() { check(b, disk.Writer{}.WriteFile(machines[0].path(host), []byte(host), 0o600)) }))
-			handshakes = append(handshakes, milliseconds(func() { machines[0].awaitServing("localhost") }))
-			for i, m := range machines {
+			steps.time("flushed-write", func() { check(b, disk.Writer{}.WriteFile(ours.path(host), []byte(host), 0o600)) })
+			steps.time("handshake", func() { ours.awaitServing("localhost") })
+			for agent, m := range machines {
 				// client-go polls once a second, so the changes fall evenly over that second.
 				time.Sleep(2*time.Second - time.Since(started)%time.Second + time.Duration(round)*time.Second/rounds)
 				before := m.generation()
-				times[i] = append(times[i], milliseconds(func() { m.SetAddresses(m.name, "localhost", host); m.awaitNext(before, host) }))
+				times[agent] = append(times[agent], milliseconds(func() { m.SetAddresses(m.name, "localhost", host); m.awaitNext(before, host) }))
 			}
 		}
-		for i, m := range machines {
-			calls[i], memory[i] = (calls[i]+float64(len(f.Calls(m.user()))))/rounds, m.MemoryMiB("VmRSS")
-		}
-		compare(b, "ms", [2]float64{median(times[0]), median(times[1])})
-		compare(b, "requests", calls)
-		compare(b, "RSS-MiB", memory)
+		compare(b, "ms", [2]float64{median(times[ourAgent]), median(times[peerAgent])})
+		compare(b, "requests", both(func(m *machine) float64 { return float64(len(f.Calls(m.user()))-earlierCalls[m]) / rounds }))
+		compare(b, "RSS-MiB", both(func(m *machine) float64 { return m.MemoryMiB("VmRSS") }))
+		compare(b, "private-MiB", both(func(m *machine) float64 { return m.MemoryMiB("RssAnon") }))
 		b.ReportMetric(median(floors), "control-plane-ms")
-		b.ReportMetric(median(times[0])/median(floors), "ratio-to-control-plane")
-		b.ReportMetric(median(flushes), "flush-ms")
-		b.ReportMetric(median(handshakes), "handshake-ms")
+		b.ReportMetric(median(times[ourAgent])/median(floors), "ratio-to-control-plane")
+		b.ReportMetric(median(times[ourAgentOnTmpfs])/median(floors), "ratio-to-control-plane-on-tmpfs")
+		steps.report(b)
 	})
-}
-
-// newFloor returns a function that times the control plane's part of an address change: the
-// patch, its event, and one request from create to signature. There is no disk and no handshake.
-func newFloor(b *testing.B, f fleet) func(host string) float64 {
-	m := f.newMachine(b)
-	m.boot().wantKubectl()
-	m.Kill()
-	config := testpki.Must(clientcmd.BuildConfigFromFlags("", m.path("kubeconfig")))
-	config.ContentType = runtime.ContentTypeProtobuf
-	api := kubernetes.NewForConfigOrDie(config)
-	version := testpki.Must(api.CoreV1().Nodes().Get(b.Context(), m.name, metav1.GetOptions{})).ResourceVersion
-	events := testpki.Must(api.CoreV1().Nodes().Watch(b.Context(), metav1.ListOptions{FieldSelector: listwatch.ByName(m.name), ResourceVersion: version}))
-	return func(host string) float64 {
-		request := testpki.Must(csr.New(testpki.NewKey(), csr.Spec{SignerName: servingSigner},
-			csr.Template{Subject: pkix.Name{CommonName: m.user(), Organization: []string{"system:nodes"}}, DNSNames: []string{host}}))
-		time.Sleep(time.Second)
-		return milliseconds(func() {
-			m.SetAddresses(m.name, host)
-			<-events.ResultChan()
-			testpki.Must(request.Obtain(b.Context(), api.CertificatesV1().CertificateSigningRequests(), nil))
-		})
-	}
 }
