@@ -27,7 +27,11 @@ func (l *loop) conclude(ctx context.Context, r result) {
 	switch {
 	case r.err == nil:
 		l.receive(r.pair)
+		taken := l.pending == nil
 		l.awaitSave(ctx)
+		if taken {
+			l.publishAnswer()
+		}
 	case !isOutcome:
 		l.report.failed(APIError, r.err)
 		l.pace.apiFailed(p.names, l.now, listwatch.RetryAfter(r.err))

@@ -18,14 +18,14 @@ var (
 type flakyStore struct {
 	store.Memory
 	noSave, noPending atomic.Bool
-	// pendingDelay is the time that SavePending takes.
-	pendingDelay time.Duration
+	// These are the times that Save and SavePending take.
+	saveDelay, pendingDelay time.Duration
 }
 
 func (f *flakyStore) state() store.State { return testpki.Must(f.Load()) }
 
 func (f *flakyStore) Save(entry store.Entry) error {
-	if f.noSave.Load() {
+	if time.Sleep(f.saveDelay); f.noSave.Load() {
 		return errDiskFull
 	}
 	return f.Memory.Save(entry)

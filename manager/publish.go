@@ -14,6 +14,14 @@ func (l *loop) publishCertificate() {
 	l.manager.current.Store(current)
 }
 
+// publishAnswer makes a new certificate visible, as the answer to each Renew whose caller could not yet see it.
+func (l *loop) publishAnswer() {
+	l.manager.mu.Lock()
+	defer l.manager.mu.Unlock()
+	l.current, l.inputs.renewals = l.own, l.manager.inputs.renewals
+	l.publishCertificate()
+}
+
 // publish makes the certificate and the status visible, and returns the status.
 func (l *loop) publish() Status {
 	l.publishCertificate()

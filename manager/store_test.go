@@ -161,3 +161,22 @@ func TestExpiredCertificateIsNotServedWithoutRun(t *testing.T) {
 		}
 	})
 }
+
+func TestAnswerThatIsBeingSavedCountsAsTheRenewal(t *testing.T) {
+	inScene(t, func(s *scene) {
+		s.config.Store = &flakyStore{saveDelay: time.Second}
+		s.start()
+		s.wantCurrent(nil)
+		s.renew()
+		pass(time.Minute)
+		s.wantRequests(1)
+
+		changed := s.Changed()
+		s.renew()
+		s.renew()
+		<-changed
+		s.Renew() // Whoever has seen the answer means that one.
+		pass(time.Minute)
+		s.wantRequests(3)
+	})
+}

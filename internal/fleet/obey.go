@@ -42,7 +42,11 @@ func (p *progress) remaining(serials map[string]string) map[string]bool {
 func (m *Member) serials() map[string]string {
 	all := map[string]string{}
 	for name, each := range m.managers() {
-		if cert := each.Status().Certificate; cert != nil {
+		cert := each.Status().Certificate
+		if current := each.Current(); current != nil {
+			cert = current.Leaf // It changes before the status does, and it is the one that Renew replaces.
+		}
+		if cert != nil {
 			all[name] = cert.SerialNumber.Text(16)
 		}
 	}
