@@ -135,7 +135,7 @@ func BenchmarkFleet(b *testing.B) {
 	}
 }
 
-// createOnly is the least that any client can cost: a create for each node, and one watch for them all.
+// createOnly makes the fewest requests that a client can: a create for each node, and one watch for them all.
 func createOnly(b *testing.B, f fleet) starter {
 	var signed sync.Map
 	stream := listwatch.Stream[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList]{API: f.Admin.CertificatesV1().CertificateSigningRequests()}
