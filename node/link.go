@@ -28,6 +28,11 @@ type route struct {
 	pair   *tls.Certificate
 }
 
+// target presents the route's certificate if it has one, or else the one given.
+func (r *route) target(certificate *tls.Certificate) connpool.Target {
+	return connpool.Target{Config: r.config, Certificate: cmp.Or(r.pair, certificate)}
+}
+
 func (r *route) isFor(file *kubeconfig.File, pair *tls.Certificate) bool {
 	return r.Path == file.Path && r.SameServer(file) && r.SameUser(file) && samePair(r.pair, pair)
 }
@@ -66,10 +71,7 @@ func (n *Node) newLink(first *route, certificate func() *tls.Certificate) (l *li
 	}
 	l = &link{dialer: connrotation.NewDialer(dial), clock: &n.clock}
 	l.route.Store(first)
-	l.Transport, err = connpool.New(func() connpool.Target {
-		now := l.route.Load()
-		return connpool.Target{Config: now.config, Certificate: cmp.Or(now.pair, certificate())}
-	}, l.dialer.DialContext)
+	l.Transport, err = connpool.New(func() connpool.Target { return l.route.Load().target(certificate()) }, l.dialer.DialContext)
 	if err != nil {
 		return nil, err
 	}

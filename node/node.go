@@ -76,38 +76,47 @@ func New(config Config) (*Node, error) {
 	return n, nil
 }
 
-func (n *Node) newManagers(file *kubeconfig.File) (err error) {
+func (n *Node) newManagers(file *kubeconfig.File) error {
 	c := n.config
 	if !c.NoClient {
+		files, err := n.openStore(ClientPrefix)
+		if err != nil {
+			return err
+		}
 		config := manager.Config{
 			Spec: c.clientSpec(), Template: &csr.Template{Subject: c.subject()}, ClientFor: n.clientFor,
-			Logger: c.Logger.With("certificate", "client"),
+			Store: clientStore{files, n}, Logger: c.Logger.With("certificate", "client"),
 		}
 		// kubeadm embeds the first certificate, and deletes the bootstrap file.
 		if pair, _ := c.pairOutsideStore(file); c.owns(pair) {
 			config.Bootstrap = pair
 		}
-		if n.client, err = n.newManager(ClientPrefix, config); err != nil {
+		if n.client, err = n.newManager(config); err != nil {
 			return err
 		}
 	}
-	if !c.NoServing {
-		config := manager.Config{Spec: c.servingSpec(), Client: n.link.requests, Logger: c.Logger.With("certificate", "serving")}
-		n.serving, err = n.newManager(ServingPrefix, config)
+	if c.NoServing {
+		return nil
 	}
+	files, err := n.openStore(ServingPrefix)
+	if err != nil {
+		return err
+	}
+	n.serving, err = n.newManager(manager.Config{Spec: c.servingSpec(), Client: n.link.requests, Store: files, Logger: c.Logger.With("certificate", "serving")})
 	return err
 }
 
-func (n *Node) newManager(prefix string, config manager.Config) (*manager.Manager, error) {
+// openStore returns a store that closes with the node.
+func (n *Node) openStore(prefix string) (*store.Files, error) {
 	files, err := store.Open(n.config.files(prefix))
-	if err != nil {
-		return nil, err
+	if err == nil {
+		n.stores = append(n.stores, files)
 	}
-	n.stores = append(n.stores, files)
-	config.Store, config.KeyType, config.Keys, config.Window = files, n.config.KeyType, n.config.Keys, n.config.Window
-	if prefix == ClientPrefix {
-		config.Store = clientStore{files, n}
-	}
+	return files, err
+}
+
+func (n *Node) newManager(config manager.Config) (*manager.Manager, error) {
+	config.KeyType, config.Keys, config.Window = n.config.KeyType, n.config.Keys, n.config.Window
 	if n.config.HostKey != nil {
 		config.Clock = &n.clock
 	}

@@ -1,9 +1,6 @@
 package node
 
-import (
-	"github.com/certrotor/certrotor/internal/connpool"
-	"github.com/certrotor/certrotor/store"
-)
+import "github.com/certrotor/certrotor/store"
 
 // A bootstrap opens two connections, each right after a write that it must wait for.
 // So each dial starts ahead of its write, and the two overlap.
@@ -14,8 +11,7 @@ func (n *Node) prepareBootstrap() {
 		return
 	}
 	if l, err := n.connectAs(n.config.BootstrapKubeconfig); err == nil {
-		used := l.route.Load()
-		l.Prepare(connpool.Target{Config: used.config, Certificate: used.pair})
+		l.Prepare(l.route.Load().target(nil))
 		n.enrolment.prepared.Store(l)
 	}
 }
@@ -28,7 +24,7 @@ type clientStore struct {
 
 func (s clientStore) Save(entry store.Entry) error {
 	if n := s.node; n.ownCertificate() == nil {
-		n.link.Prepare(connpool.Target{Config: n.link.route.Load().config, Certificate: entry.Pair})
+		n.link.Prepare(n.link.route.Load().target(entry.Pair))
 	}
 	return s.Files.Save(entry)
 }
