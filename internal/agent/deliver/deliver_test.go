@@ -6,11 +6,12 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"net"
 	"os"
-	"os/signal"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
@@ -125,23 +126,58 @@ func TestHooksWaitForTheStoreAndHaveLimits(t *testing.T) {
 	})
 }
 
-func TestAFailingHookHoldsNoLaterOneUp(t *testing.T) {
+// A script makes hooks that fail a number of times, and records each run by the hook's letter.
+type script struct{ runs string }
+
+func (s *script) hook(letter string, failures int) deliver.Hook {
+	return deliver.Hook{Name: letter, Run: func(context.Context, []string) error {
+		if s.runs += letter; strings.Count(s.runs, letter) <= failures {
+			return errors.New("not yet")
+		}
+		return nil
+	}}
+}
+
+func TestHooksStopAtAFailureAndResumeThere(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		runs := ""
-		hook := func(name string, failures int) deliver.Hook {
-			return deliver.Hook{Name: name, Run: func(context.Context, []string) error {
-				if runs += name; strings.Count(runs, name) <= failures {
-					return errors.New("not yet")
-				}
-				return nil
-			}}
+		var script script
+		d, s, _ := start(t, deliver.Config{Hooks: []deliver.Hook{script.hook("a", 0), script.hook("b", 4), script.hook("c", 2)}, Timeout: time.Second, Retries: 2})
+		for _, want := range []string{"abbb", "abbb" + "abbccc"} {
+			s.rotate()
+			time.Sleep(time.Minute)
+			if finished, err := d.Finished(); !finished || (err == nil) != strings.Contains(want, "c") || script.runs != want {
+				t.Errorf("ran %s, want %s, then %v", script.runs, want, err)
+			}
 		}
-		d, s, _ := start(t, deliver.Config{Dir: t.TempDir(), Hooks: []deliver.Hook{hook("a", 0), hook("b", 2), hook("c", 0)}, Timeout: time.Second, Retries: 5})
+	})
+}
+
+func TestARestartResumesAtTheHookThatFailed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var script script
+		s := new(source)
+		config := deliver.Config{
+			Source: s, Hooks: []deliver.Hook{script.hook("a", 0), script.hook("b", 1), script.hook("c", 0)},
+			Timeout: time.Second, Marker: filepath.Join(t.TempDir(), "marker"), Logger: new(testrun.Log).Logger(),
+		}
+		wantRuns := func(want string) {
+			t.Helper()
+			before := script.runs
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			defer cancel()
+			_ = testpki.Must(deliver.New(config)).Run(ctx)
+			if got := strings.TrimPrefix(script.runs, before); got != want {
+				t.Errorf("ran %q, want %q", got, want)
+			}
+		}
 		s.rotate()
-		time.Sleep(time.Minute)
-		if finished, err := d.Finished(); !finished || err != nil || runs != "abcbcbc" {
-			t.Errorf("ran %s, then %v", runs, err)
-		}
+		wantRuns("ab")
+		wantRuns("bc")
+		wantRuns("")
+		s.rotate()
+		wantRuns("abc")
+		config.Hooks[0].Detail = "edited"
+		wantRuns("abc")
 	})
 }
 
@@ -176,22 +212,48 @@ func TestTimeLimitEndsTheCommandsChildren(t *testing.T) {
 	}
 }
 
-func TestSignalReachesOneProcess(t *testing.T) {
-	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, syscall.SIGWINCH)
-	defer signal.Stop(signals)
-	file := filepath.Join(t.TempDir(), "pid")
-	hook := testpki.Must(deliver.Signal("sigwinch", file))
-	for _, text := range []string{"", "0", "-1", "word", "99999999999"} {
-		if testfiles.Write(file, []byte(text)); !strings.Contains(fmt.Sprint(hook.Run(t.Context(), nil)), "does not start with a process ID") {
-			t.Errorf("%q passed for a process ID", text)
+// The test runs itself as an agent that exits after its hook.
+func TestAHooksDaemonOutlivesTheAgent(t *testing.T) {
+	const daemon = `set -e; read -r _ <go; echo out; echo err >&2; sleep 0.1; echo again; head -c 20000000 /dev/zero; test -p /dev/stdout; touch survived`
+	if os.Getenv("TEST_AS_AGENT") != "" {
+		testpki.Must(0, deliver.Command("exec", "("+daemon+") &").Run(t.Context(), nil))
+		return
+	}
+	dir := t.TempDir()
+	testpki.Must(0, syscall.Mkfifo(dir+"/go", 0o600))
+	agent := exec.Command(testpki.Must(os.Executable()), "-test.run=^"+t.Name()+"$")
+	agent.Dir, agent.Env = dir, append(os.Environ(), "TEST_AS_AGENT=1", "TMPDIR="+dir+"/missing")
+	// This also waits for each process that has kept the agent's own output open.
+	if out, err := agent.CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, out)
+	}
+	testfiles.Write(dir+"/go", []byte("\n"))
+	testrun.Await(t, "the daemon's last step", func() bool { return testfiles.Read(dir+"/survived") != nil })
+}
+
+func TestAFailureQuotesTheOutputButNoKey(t *testing.T) {
+	t.Chdir(t.TempDir())
+	t.Setenv("TMPDIR", "missing")
+	key := testpki.NewCA("ca").Key
+	block, _ := pem.Decode(key)
+	testfiles.Write("key", key)
+	testfiles.Write("der", block.Bytes)
+	for line, want := range map[string]string{
+		"echo out; echo err >&2":                       "out\nerr",
+		"echo said; sleep 3 &":                         "said",
+		"yes | head -c 5000000":                        strings.Repeat("y\n", 511) + "y",
+		"echo said; cat key":                           "said",
+		"echo said; tail -n +2 key":                    "said",
+		"echo said; base64 <key":                       "said",
+		"echo said; tail -c +4 der":                    "said",
+		"openssl pkey -in key -noout -text":            "Private-Key: (256 bit)\npriv:",
+		"yes | head -c 1000; tail -n +2 key":           strings.Repeat("y\n", 499) + "y",
+		"echo said; od -An -v -tx1 der | tr -d ' \\n'": "said",
+	} {
+		if err := deliver.Command("exec", line+"\nexit 3").Run(t.Context(), nil); fmt.Sprint(err) != "exit status 3: "+want {
+			t.Errorf("%s gave %q", line, err)
 		}
 	}
-	testfiles.Write(file, fmt.Appendf(nil, "\ufeff %d\r\nmore lines\r\n", os.Getpid()))
-	if err := hook.Run(t.Context(), nil); err != nil {
-		t.Fatal(err)
-	}
-	testrun.Await(t, "the signal", func() bool { return len(signals) == 1 })
 }
 
 func TestCommandRunsWithTenThousandAddresses(t *testing.T) {

@@ -1,13 +1,13 @@
 package deliver
 
 import (
-	"bytes"
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/certrotor/certrotor/internal/disk"
@@ -23,6 +23,9 @@ type Hook struct {
 	Run func(ctx context.Context, facts []string) error
 }
 
+// errNotRunning is no failure: a program that starts later reads the new files.
+var errNotRunning = errors.New("the program is not running")
+
 func (d *Delivery) keepHooked(ctx context.Context) {
 	for ctx.Err() == nil {
 		changed := d.written.Changed()
@@ -36,43 +39,51 @@ func (d *Delivery) keepHooked(ctx context.Context) {
 	}
 }
 
-// runHooks retries from the first hook that failed, because a later one may build on it.
+// runHooks stops at a hook that fails, because a later one may build on it.
+// It leaves out those that the marker records as done for this pair.
 func (d *Delivery) runHooks(ctx context.Context, pair *tls.Certificate, superseded <-chan struct{}) error {
 	hooks, facts := d.config.Hooks, d.facts(pair)
+	marks := progressMarks(hooks, facts)
+	done, _ := os.ReadFile(d.config.Marker)
+	for i := slices.Index(marks, string(done)) + 1; i < len(hooks); i++ {
+		if err := d.retryHook(ctx, hooks[i], facts, superseded); err != nil {
+			return fmt.Errorf("the hook %q: %w", hooks[i].Name, err)
+		}
+		if d.config.Marker != "" {
+			// Without the marker, the hook runs once more at the next start.
+			_ = disk.Writer{Volatile: true}.WriteFile(d.config.Marker, []byte(marks[i]), 0o600)
+		}
+	}
+	return nil
+}
+
+// progressMarks returns, for each hook, a hash of the facts and of all hooks up to that one.
+func progressMarks(hooks []Hook, facts []string) (marks []string) {
 	work := fmt.Appendf(nil, "%q", facts)
 	for _, hook := range hooks {
 		work = fmt.Appendf(work, " %q %q", hook.Name, hook.Detail)
+		marks = append(marks, fmt.Sprintf("%x", sha256.Sum256(work)))
 	}
-	mark := fmt.Appendf(nil, "%x", sha256.Sum256(work))
-	if done, _ := os.ReadFile(d.config.Marker); bytes.Equal(done, mark) {
-		return nil
-	}
+	return marks
+}
+
+func (d *Delivery) retryHook(ctx context.Context, hook Hook, facts []string, superseded <-chan struct{}) error {
 	var backoff retry.Counter
 	for {
-		var failed error
-		for i, hook := range hooks {
-			err := d.runHook(ctx, hook, facts)
-			if err != nil && failed == nil {
-				hooks, failed = hooks[i:], fmt.Errorf("the hook %q: %w", hook.Name, err)
-			}
-		}
-		if failed == nil && d.config.Marker != "" {
-			// Without the marker, the hooks run once more at the next start.
-			_ = disk.Writer{Volatile: true}.WriteFile(d.config.Marker, mark, 0o600)
-		}
-		if failed == nil || ctx.Err() != nil {
-			return failed
+		err := d.runHook(ctx, hook, facts)
+		if err == nil || ctx.Err() != nil {
+			return err
 		}
 		if backoff.Failures() == d.config.Retries {
 			d.config.Logger.Error("giving the hooks up until the next certificate or start")
-			return failed
+			return err
 		}
 		select {
 		case <-time.After(backoff.Fail()):
 		case <-superseded:
-			return failed
+			return err
 		case <-ctx.Done():
-			return failed
+			return err
 		}
 	}
 }

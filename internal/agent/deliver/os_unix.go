@@ -4,14 +4,13 @@ package deliver
 
 import (
 	"context"
-	"fmt"
+	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"os/exec"
-	"strings"
 	"syscall"
-
-	"golang.org/x/sys/unix"
+	"time"
 )
 
 // longestVariable leaves room for the name: Linux starts no program with a variable of 128 KiB.
@@ -25,11 +24,46 @@ func shell(ctx context.Context, line string) *exec.Cmd {
 	return cmd
 }
 
-func signalNamed(name string) (os.Signal, error) {
-	if signal := unix.SignalNum("SIG" + strings.TrimPrefix(strings.ToUpper(name), "SIG")); signal != 0 {
-		return signal, nil
+// relay passes its input on for as long as that is wanted, and then discards the rest.
+const relay = `command -p cat; exec >/dev/null; command -p cat || while read -r _; do :; done`
+
+// newCapture puts a process between the command and the agent. It lives until
+// the last writer has gone, so a daemon never meets a closed pipe, and its
+// output takes no space.
+func newCapture() (capture, error) {
+	relayIn, sink, err := os.Pipe()
+	if err != nil {
+		return capture{}, err
 	}
-	return nil, fmt.Errorf("the signal %q is unknown; use a name such as HUP or USR1", name)
+	defer func() { _ = relayIn.Close() }()
+	source, relayOut, err := os.Pipe()
+	if err != nil {
+		return capture{}, errors.Join(err, sink.Close())
+	}
+	defer func() { _ = relayOut.Close() }()
+	cmd := exec.Command("/bin/sh", "-c", relay)
+	cmd.Stdin, cmd.Stdout, cmd.Dir, cmd.SysProcAttr = relayIn, relayOut, "/", &syscall.SysProcAttr{Setsid: true}
+	if err := cmd.Start(); err != nil {
+		return capture{}, errors.Join(err, sink.Close(), source.Close())
+	}
+	go func() { _ = cmd.Wait() }()
+
+	first := make(chan []byte, 1)
+	go func() {
+		data, _ := io.ReadAll(io.LimitReader(source, captured))
+		_ = source.Close()
+		first <- data
+	}()
+	return capture{
+		sink: sink,
+		read: func() []byte {
+			_ = sink.Close()
+			// A daemon keeps the pipe from ending.
+			_ = source.SetReadDeadline(time.Now().Add(time.Second))
+			return <-first
+		},
+		close: func() { _, _ = sink.Close(), source.Close() },
+	}, nil
 }
 
 func hasAccess(info fs.FileInfo, mode fs.FileMode, group *int) bool {
