@@ -11,7 +11,8 @@ type Checker interface {
 	Check() error
 }
 
-// ErrLost is what Check wraps when the key will never sign again. A manager then replaces its certificate.
+// ErrLost is what Check wraps when waiting will not bring the key back. A manager then replaces
+// its certificate, or its pending CSR if Sign wraps it too.
 var ErrLost = errors.New("the key is lost")
 
 // Check returns nil for a key that is no [Checker].

@@ -9,6 +9,7 @@ import (
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/store"
 )
 
@@ -32,6 +33,11 @@ func (l *loop) conclude(ctx context.Context, r result) {
 		if taken {
 			l.publishAnswer()
 		}
+	case errors.Is(r.err, keys.ErrLost):
+		// The pending key cannot sign its CSR, so the next attempt makes another.
+		p.refused = true
+		l.report.failed(KeyError, r.err)
+		l.pace.apiFailed(p.names, l.now, 0)
 	case !isOutcome:
 		l.report.failed(APIError, r.err)
 		l.pace.apiFailed(p.names, l.now, listwatch.RetryAfter(r.err))

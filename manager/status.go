@@ -59,7 +59,7 @@ const (
 	MissingNames Cause = "missing_names"
 	StoreError   Cause = "store"
 	DamagedStore Cause = "damaged_store"
-	// KeyError is a failure to make a key.
+	// KeyError is a failure to make a key, or the loss of a pending one.
 	KeyError Cause = "key"
 )
 

@@ -44,28 +44,32 @@ func (k *storedKey) load(s *session) (tpm2.NamedHandle, error) {
 			return s.hold(restored.LoadedHandle, saved.name), nil
 		}
 	}
-	parent, err := s.parent(tpm2.TPMHandle(k.file.Parent))
-	if err != nil {
-		return tpm2.NamedHandle{}, lostIf(err, tpm2.TPMRCHandle)
+	var key tpm2.NamedHandle
+	_, err := s.underParent(tpm2.TPMHandle(k.file.Parent), true, func(parent tpm2.NamedHandle) error {
+		loaded, err := tpm2.Load{ParentHandle: parent, InPublic: k.area, InPrivate: k.private}.Execute(s.tpm)
+		switch {
+		case errors.Is(err, tpm2.TPMRCIntegrity):
+			return errOtherParent
+		case err != nil:
+			return fmt.Errorf("load the key: %w", err)
+		}
+		key = s.hold(loaded.ObjectHandle, loaded.Name)
+		return nil
+	})
+	if errors.Is(err, tpm2.TPMRCHandle) {
+		err = errOtherParent
 	}
-	loaded, err := tpm2.Load{ParentHandle: parent, InPublic: k.area, InPrivate: k.private}.Execute(s.tpm)
 	if err != nil {
-		return tpm2.NamedHandle{}, lostIf(fmt.Errorf("load the key: %w", err), tpm2.TPMRCIntegrity)
+		return key, err
 	}
-	key := s.hold(loaded.ObjectHandle, loaded.Name)
 	if saved, err := (tpm2.ContextSave{SaveHandle: key.Handle}).Execute(s.tpm); err == nil {
 		k.saved.Store(&savedKey{saved.Context, key.Name})
 	}
 	return key, nil
 }
 
-// lostIf takes the code for a sign that the parent is another one now, or gone.
-func lostIf(err error, code tpm2.TPMRC) error {
-	if errors.Is(err, code) {
-		return fmt.Errorf("%w: the TPM was cleared, or the key is from another one", keys.ErrLost)
-	}
-	return err
-}
+// errOtherParent means that the key's parent is gone, or that the one within reach did not make the key.
+var errOtherParent = fmt.Errorf("%w: the TPM was cleared, or the key is from another one", keys.ErrLost)
 
 type hostKey struct{ device Device }
 

@@ -2,6 +2,7 @@ package tpm
 
 import (
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -19,16 +20,24 @@ import (
 // patience limits the wait for a turn, and for a socket's answers. The kernel limits a device's.
 const patience = 10 * time.Second
 
-// turns has a channel for each path, because a TPM does one thing at a time.
-var turns sync.Map
+// A chip is what this process knows of one TPM.
+type chip struct {
+	// turn is held during an operation, because a TPM does one thing at a time. It guards the rest.
+	turn chan struct{}
+	// acceptsEmpty tells, by a persistent parent's name, how it answered the empty password.
+	acceptsEmpty map[string]bool
+}
+
+// chips has a *chip for each path.
+var chips sync.Map
 
 func (d Device) use(operation func(*session) error) error {
 	path := cmp.Or(d.Path, DefaultPath)
-	stored, _ := turns.LoadOrStore(path, make(chan struct{}, 1))
-	turn := stored.(chan struct{})
+	stored, _ := chips.LoadOrStore(path, &chip{turn: make(chan struct{}, 1), acceptsEmpty: map[string]bool{}})
+	chip := stored.(*chip)
 	select {
-	case turn <- struct{}{}:
-		defer func() { <-turn }()
+	case chip.turn <- struct{}{}:
+		defer func() { <-chip.turn }()
 	case <-time.After(patience):
 		return explain(path, os.ErrDeadlineExceeded)
 	}
@@ -37,7 +46,7 @@ func (d Device) use(operation func(*session) error) error {
 		return explain(path, err)
 	}
 	defer func() { _ = tpm.Close() }()
-	s := &session{tpm: tpm}
+	s := &session{tpm: tpm, chip: chip}
 	defer s.flush()
 	err = operation(s)
 	if errors.Is(err, tpm2.TPMRCObjectMemory) {
@@ -63,7 +72,7 @@ func open(path string) (transport.TPMCloser, error) {
 	if err != nil {
 		return nil, err
 	}
-	return transport.FromReadWriteCloser(file), nil
+	return resender{transport.FromReadWriteCloser(file)}, nil
 }
 
 func dial(path string) (transport.TPMCloser, error) {
@@ -71,7 +80,7 @@ func dial(path string) (transport.TPMCloser, error) {
 	if err != nil {
 		return nil, err
 	}
-	tpm := transport.FromReadWriteCloser(conn)
+	tpm := resender{transport.FromReadWriteCloser(conn)}
 	// swtpm serves one connection at a time, and later runs the command of one that
 	// gave up waiting. So the command that waits is one that loads nothing.
 	_ = conn.SetDeadline(time.Now().Add(patience))
@@ -81,6 +90,32 @@ func dial(path string) (transport.TPMCloser, error) {
 	}
 	_ = conn.SetDeadline(time.Now().Add(patience))
 	return tpm, nil
+}
+
+// A resender sends a command again for as long as the TPM asks for that, within half of the patience.
+type resender struct{ transport.TPMCloser }
+
+func (r resender) Send(command []byte) ([]byte, error) {
+	const codeOffset, headerSize = 6, 10
+	deadline := time.Now().Add(patience / 2)
+	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		response, err := r.TPMCloser.Send(command)
+		if err != nil {
+			return nil, err
+		}
+		// When go-tpm tires of TPM_RC_RETRY, it returns neither a response nor an error.
+		code := tpm2.TPMRCRetry
+		if len(response) >= headerSize {
+			code = tpm2.TPMRC(binary.BigEndian.Uint32(response[codeOffset:]))
+		}
+		if code != tpm2.TPMRCRetry && code != tpm2.TPMRCYielded && code != tpm2.TPMRCTesting {
+			return response, nil
+		}
+		if time.Now().After(deadline) {
+			return nil, code
+		}
+		time.Sleep(pause)
+	}
 }
 
 // explain names the TPM, and what an operator can do about the error.

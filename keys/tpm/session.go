@@ -2,7 +2,6 @@ package tpm
 
 import (
 	"encoding/asn1"
-	"errors"
 	"fmt"
 	"math/big"
 
@@ -13,6 +12,7 @@ import (
 // A session is one operation's use of the TPM. Each object that it loads is flushed at its end.
 type session struct {
 	tpm    transport.TPM
+	chip   *chip
 	loaded []tpm2.TPMHandle
 }
 
@@ -46,33 +46,15 @@ func (s *session) holdLeftovers() {
 	}
 }
 
-var errPassword = errors.New("it is locked with a password, which certrotor does not take")
-
 func (s *session) primary(hierarchy tpm2.TPMHandle, template tpm2.TPMTPublic) (tpm2.NamedHandle, tpm2.TPM2BPublic, error) {
 	created, err := tpm2.CreatePrimary{PrimaryHandle: hierarchy, InPublic: tpm2.New2B(template)}.Execute(s.tpm)
-	if errors.Is(err, tpm2.TPMRCBadAuth) || errors.Is(err, tpm2.TPMRCAuthFail) {
+	if refusesPassword(err) {
 		err = errPassword
 	}
 	if err != nil {
 		return tpm2.NamedHandle{}, tpm2.TPM2BPublic{}, err
 	}
 	return s.hold(created.ObjectHandle, created.Name), created.OutPublic, nil
-}
-
-// parent takes the owner hierarchy, or a persistent key.
-func (s *session) parent(handle tpm2.TPMHandle) (tpm2.NamedHandle, error) {
-	if handle == tpm2.TPMRHOwner {
-		key, _, err := s.primary(handle, parentTemplate())
-		if err != nil {
-			return key, fmt.Errorf("the owner hierarchy: %w", err)
-		}
-		return key, nil
-	}
-	object, err := tpm2.ReadPublic{ObjectHandle: handle}.Execute(s.tpm)
-	if err != nil {
-		return tpm2.NamedHandle{}, fmt.Errorf("the parent key %#x: %w", uint32(handle), err)
-	}
-	return tpm2.NamedHandle{Handle: handle, Name: object.Name}, nil
 }
 
 type loader func(*session) (tpm2.NamedHandle, error)

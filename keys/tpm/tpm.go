@@ -7,7 +7,6 @@ package tpm
 
 import (
 	"crypto"
-	"errors"
 	"fmt"
 
 	"github.com/google/go-tpm/tpm2"
@@ -26,30 +25,22 @@ type Device struct {
 
 var _ keys.Provider = Device{}
 
-// persistentParent is where the TCG's provisioning guidance puts a storage key for everyone's use.
-const persistentParent tpm2.TPMHandle = 0x81000001
-
 // Generate makes a key under the owner hierarchy's storage key. If that hierarchy
 // has a password, it uses the persistent storage key 0x81000001.
 func (d Device) Generate() (crypto.Signer, error) {
 	var file keyFile
 	err := d.use(func(s *session) error {
-		parentHandle := tpm2.TPMRHOwner
-		parent, err := s.parent(parentHandle)
-		if errors.Is(err, errPassword) {
-			if persistent, persistentErr := s.parent(persistentParent); persistentErr == nil {
-				parentHandle, parent, err = persistentParent, persistent, nil
+		var created *tpm2.CreateResponse
+		parent, err := s.underParent(tpm2.TPMRHOwner, false, func(parent tpm2.NamedHandle) (err error) {
+			if created, err = (tpm2.Create{ParentHandle: parent, InPublic: tpm2.New2B(signingTemplate(""))}).Execute(s.tpm); err != nil {
+				return fmt.Errorf("make a key: %w", err)
 			}
+			return nil
+		})
+		if err == nil {
+			file = newKeyFile(parent, created.OutPublic, created.OutPrivate)
 		}
-		if err != nil {
-			return err
-		}
-		created, err := tpm2.Create{ParentHandle: parent, InPublic: tpm2.New2B(signingTemplate(""))}.Execute(s.tpm)
-		if err != nil {
-			return fmt.Errorf("make a key: %w", err)
-		}
-		file = newKeyFile(parentHandle, created.OutPublic, created.OutPrivate)
-		return nil
+		return err
 	})
 	if err != nil {
 		return nil, err

@@ -9,6 +9,7 @@ import (
 	"crypto/sha256"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"encoding/binary"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -23,6 +24,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/go-tpm/tpm2"
+	"github.com/google/go-tpm/tpm2/transport"
 	certv1 "k8s.io/api/certificates/v1"
 
 	"github.com/certrotor/certrotor/csr"
@@ -169,6 +172,48 @@ func TestABusyTPMLosesNothing(t *testing.T) {
 	chip.WantNoHandles()
 }
 
+// stalling returns a way to chip that answers each command with code, so many times, before it passes the command on.
+func stalling(t *testing.T, chip *swtpm.TPM, code tpm2.TPMRC, times int) tpm.Device {
+	listener := testpki.Must(net.Listen("unix", chip.Socket+".stalling"))
+	t.Cleanup(func() { _ = listener.Close() })
+	serve := func(near net.Conn) {
+		far := transport.FromReadWriteCloser(testpki.Must(net.Dial("unix", chip.Socket)))
+		defer func() { _, _ = near.Close(), far.Close() }()
+		command := make([]byte, 4096)
+		for try := 1; ; try++ {
+			size, err := near.Read(command)
+			if err != nil {
+				return
+			}
+			response := binary.BigEndian.AppendUint32([]byte{0x80, 1, 0, 0, 0, 10}, uint32(code))
+			if try%(times+1) == 0 {
+				response, _ = far.Send(command[:size])
+			}
+			_, _ = near.Write(response)
+		}
+	}
+	go func() {
+		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
+			serve(near)
+		}
+	}()
+	return tpm.Device{Path: listener.Addr().String()}
+}
+
+func TestACommandIsSentAgainWhileTheTPMAsks(t *testing.T) {
+	t.Parallel()
+	for name, code := range map[string]tpm2.TPMRC{"yielded": tpm2.TPMRCYielded, "testing": tpm2.TPMRCTesting, "retry": tpm2.TPMRCRetry} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			chip := swtpm.Start(t)
+			device := stalling(t, chip, code, 3)
+			wantSigns(t, testpki.Must(device.Generate()), device.HostKey())
+			chip.WantNoHandles()
+			wantError(t, keys.Check(stalling(t, swtpm.Start(t), code, 1<<30).HostKey()), "is busy", false)
+		})
+	}
+}
+
 func TestFullSlotsAreFreedOnlyOfOurOwnLeftovers(t *testing.T) {
 	chip, _, key := start(t)
 	fill := func(args ...string) {
@@ -182,7 +227,7 @@ func TestFullSlotsAreFreedOnlyOfOurOwnLeftovers(t *testing.T) {
 		t.Errorf("another program is left with %s", handles)
 	}
 	chip.Run("tpm2_flushcontext", "--transient-object")
-	fill("-G", "ecc256:null:aes128cfb", "-a", "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|noda|restricted|decrypt")
+	fill(documentedParent...)
 	wantSigns(t, key)
 	chip.WantNoHandles()
 }
@@ -196,10 +241,7 @@ func TestALockedTPMLosesNothing(t *testing.T) {
 	wantError(t, signs(key, crypto.SHA256), "locked with a password", false)
 	wantError(t, keys.Check(device.HostKey()), "the endorsement hierarchy: it is locked", false)
 
-	parent := filepath.Join(t.TempDir(), "parent")
-	chip.Run("tpm2_createprimary", "-P", "secret", "-G", "ecc256", "-c", parent)
-	chip.Run("tpm2_evictcontrol", "-P", "secret", "-c", parent, "0x81000001")
-	chip.Run("tpm2_flushcontext", "--transient-object")
+	persist(t, chip, "secret", "-G", "ecc256")
 	underPersistent := testpki.Must(device.Generate())
 	wantSigns(t, reread(device, underPersistent))
 
@@ -239,12 +281,18 @@ func TestAClearLosesStoredKeysButNotTheHostKey(t *testing.T) {
 	}
 }
 
+func managerConfig(cluster *fake.Cluster, device tpm.Device) manager.Config {
+	return manager.Config{
+		Spec: csr.Spec{SignerName: certv1.KubeAPIServerClientSignerName}, Template: &csr.Template{Subject: pkix.Name{CommonName: "host"}},
+		Client: cluster.CSRs(), Keys: device, Logger: slog.New(slog.DiscardHandler),
+	}
+}
+
 // newManager returns one that runs, and has a certificate.
 func newManager(t *testing.T, cluster *fake.Cluster, device tpm.Device, poll time.Duration) *manager.Manager {
-	m := testpki.Must(manager.New(manager.Config{
-		Spec: csr.Spec{SignerName: certv1.KubeAPIServerClientSignerName}, Template: &csr.Template{Subject: pkix.Name{CommonName: "host"}},
-		Client: cluster.CSRs(), Keys: device, PollInterval: poll, Logger: slog.New(slog.DiscardHandler),
-	}))
+	config := managerConfig(cluster, device)
+	config.PollInterval = poll
+	m := testpki.Must(manager.New(config))
 	testrun.Start(t, m.Run)
 	testpki.Must(m.Wait(t.Context()))
 	return m
