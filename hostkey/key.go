@@ -7,6 +7,7 @@
 package hostkey
 
 import (
+	"cmp"
 	"crypto"
 	"crypto/ecdsa"
 	"crypto/ed25519"
@@ -17,7 +18,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 
 	"golang.org/x/crypto/ssh"
@@ -45,9 +45,10 @@ func CheckKey(key crypto.PublicKey) error {
 }
 
 // Load reads a private key in PEM or in OpenSSH's format, such as /etc/ssh/ssh_host_ed25519_key.
+// On Windows it refuses a key that other users can read, and a folder that they can change.
 func Load(path string) (crypto.Signer, error) {
 	data, err := pemfile.ReadFile(path)
-	if err != nil {
+	if err := cmp.Or(disk.CheckFolder(filepath.Dir(path)), err, disk.CheckKeyFile(path)); err != nil {
 		return nil, fmt.Errorf("host key: %w", err)
 	}
 	contents, err := pemfile.ParseWith(openSSH{}, data)
@@ -87,7 +88,7 @@ func create(path string) error {
 	if err != nil {
 		return err
 	}
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+	if err := disk.MkdirAllMasked(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
 	return disk.Writer{}.WriteNew(path, text, 0o600)

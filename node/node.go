@@ -9,7 +9,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
@@ -17,6 +16,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/manager"
@@ -49,7 +49,7 @@ func New(config Config) (*Node, error) {
 		return nil, err
 	}
 	if file.Path != config.Kubeconfig {
-		if err := os.MkdirAll(filepath.Dir(config.Kubeconfig), 0o755); err != nil {
+		if err := disk.MkdirAllMasked(filepath.Dir(config.Kubeconfig), 0o755); err != nil {
 			return nil, fmt.Errorf("%w; put the kubeconfig in a folder that this user can write", err)
 		}
 	}

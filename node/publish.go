@@ -88,7 +88,7 @@ func (r *router) writeKubeconfig(from *kubeconfig.File, keepOld bool) error {
 		pair = filepath.Base(pair) // The folder then works under any mount path.
 	}
 	data, err := kubeconfig.Encode(from.Cluster, &clientcmdapi.AuthInfo{ClientCertificate: pair, ClientKey: pair})
-	if err := cmp.Or(err, os.MkdirAll(filepath.Dir(path), 0o755)); err != nil {
+	if err := cmp.Or(err, disk.MkdirAllMasked(filepath.Dir(path), 0o755)); err != nil {
 		return err
 	}
 	if old, _ := os.ReadFile(path); keepOld && len(old) > 0 {

@@ -3,7 +3,6 @@ package store
 import (
 	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"time"
 
@@ -26,16 +25,20 @@ type Files struct {
 }
 
 // Open makes the folder if need be and locks the certificate until [Files.Close].
-// It refuses a second writer at once. Readers use [Read].
+// It refuses a second writer at once. On Windows it also refuses a folder that
+// other users can change, and a key that they can read. Readers use [Read].
 func Open(config Config) (*Files, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
 	f := &Files{config: config, lock: disk.NewLock(config.lockPath()), links: disk.HasSymlinks}
-	if err := f.claim(); errors.Is(err, ErrLocked) {
+	if err := f.claim(); errors.Is(err, ErrLocked) || errors.Is(err, disk.ErrExposed) {
 		return nil, err
 	} else if err != nil {
 		return nil, fmt.Errorf("%w; name a folder that this user can write", err)
+	}
+	if err := f.checkKeyFiles(); err != nil {
+		return nil, errors.Join(err, f.lock.Release())
 	}
 	f.removeLeftovers()
 	f.finishSave()
@@ -44,7 +47,10 @@ func Open(config Config) (*Files, error) {
 
 // claim runs before each write too, because the folder may have been removed since Open.
 func (f *Files) claim() error {
-	if err := os.MkdirAll(f.config.Dir, 0o755); err != nil {
+	if err := disk.MkdirAllMasked(f.config.Dir, 0o755); err != nil {
+		return err
+	}
+	if err := disk.CheckFolder(f.config.Dir); err != nil {
 		return err
 	}
 	err := f.lock.Hold()
@@ -52,6 +58,22 @@ func (f *Files) claim() error {
 		return fmt.Errorf("%w %q in %s; stop it, or use another folder", ErrLocked, f.config.Prefix, f.config.Dir)
 	}
 	return err
+}
+
+// checkKeyFiles covers the files that may have been planted before the folder was closed to others.
+func (f *Files) checkKeyFiles() error {
+	paths := []string{f.config.CurrentPath(), f.config.updatedPath(), f.config.pendingPath(), f.config.path(keySuffix)}
+	dates, _ := f.config.generations()
+	for _, date := range dates {
+		paths = append(paths, f.config.generationPath(date))
+	}
+	for _, path := range paths {
+		// Load deals with a file that is missing or unreadable.
+		if err := disk.CheckKeyFile(path); errors.Is(err, disk.ErrExposed) {
+			return err
+		}
+	}
+	return nil
 }
 
 // Close releases the lock. If a write hangs, it returns an error after a second,

@@ -131,18 +131,3 @@ func RemoveLeftoversIn(dir string, ours func(intended string) bool) {
 		}
 	}
 }
-
-// MkdirAll makes the folders that are missing with mode 0755, whatever the
-// umask, which leaves it to each file's mode who reads it.
-func MkdirAll(path string) error {
-	path = filepath.Clean(path)
-	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) && filepath.Dir(path) != path {
-		if err := MkdirAll(filepath.Dir(path)); err != nil {
-			return err
-		}
-		if err := os.Mkdir(path, 0o755); err == nil {
-			return os.Chmod(path, 0o755)
-		}
-	}
-	return os.MkdirAll(path, 0o755) // This names what is in the way.
-}

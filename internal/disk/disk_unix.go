@@ -17,18 +17,23 @@ func create(path string, _ fs.FileMode) (*os.File, error) {
 	return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 }
 
+func mkdir(path string, mode fs.FileMode) error { return os.Mkdir(path, mode) }
+
+// checkAccess has nothing to refuse: only root can make a folder in the usual places.
+func checkAccess(string, kind) error { return nil }
+
 func setMode(file *os.File, mode fs.FileMode) error { return file.Chmod(mode) }
 
 func rename(from, to string) error { return os.Rename(from, to) }
 
 func syncFolder(path string) error {
-	folder, err := os.Open(path)
+	dir, err := os.Open(path)
 	if err != nil {
 		return err
 	}
 	// Some network and shared-folder file systems cannot flush a folder at all.
-	if err = folder.Sync(); errors.Is(err, syscall.EINVAL) || errors.Is(err, errors.ErrUnsupported) {
+	if err = dir.Sync(); errors.Is(err, syscall.EINVAL) || errors.Is(err, errors.ErrUnsupported) {
 		err = nil
 	}
-	return cmp.Or(err, folder.Close())
+	return cmp.Or(err, dir.Close())
 }

@@ -1,11 +1,11 @@
 package disk
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"os"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/windows"
 )
@@ -19,21 +19,13 @@ func create(path string, mode fs.FileMode) (*os.File, error) {
 	if mode&0o004 != 0 {
 		return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	}
-	user, err := windows.GetCurrentProcessToken().GetTokenUser()
-	if err != nil {
+	user, userErr := currentUser()
+	ownerOnly, attributesErr := admitting("", user)
+	name, nameErr := windows.UTF16PtrFromString(path)
+	if err := cmp.Or(userErr, attributesErr, nameErr); err != nil {
 		return nil, err
 	}
-	ownerOnly, err := windows.SecurityDescriptorFromString("D:P(A;;FA;;;" + user.User.Sid.String() + ")")
-	if err != nil {
-		return nil, err
-	}
-	name, err := windows.UTF16PtrFromString(path)
-	if err != nil {
-		return nil, err
-	}
-	attributes := windows.SecurityAttributes{SecurityDescriptor: ownerOnly}
-	attributes.Length = uint32(unsafe.Sizeof(attributes))
-	handle, err := windows.CreateFile(name, windows.GENERIC_WRITE, 0, &attributes, windows.CREATE_NEW, windows.FILE_ATTRIBUTE_NORMAL, 0)
+	handle, err := windows.CreateFile(name, windows.GENERIC_WRITE, 0, ownerOnly, windows.CREATE_NEW, windows.FILE_ATTRIBUTE_NORMAL, 0)
 	if err != nil {
 		return nil, err
 	}

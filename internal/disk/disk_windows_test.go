@@ -1,9 +1,12 @@
 package disk_test
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 	"unsafe"
@@ -63,4 +66,44 @@ func admitted(path string) (sids []string) {
 		sids = append(sids, (*windows.SID)(unsafe.Pointer(&entry.SidStart)).String())
 	}
 	return sids
+}
+
+func TestOwnersAndACLsThatAdmitOthersAreRefused(t *testing.T) {
+	const us, other = "S-1-5-21-1-2-3-1001", "S-1-5-21-1-2-3-1002"
+	const closed = "D:(A;OICI;FA;;;SY)(A;OICI;FA;;;BA)(A;OICIIO;GA;;;CO)(A;OICI;FA;;;" + us + ")"
+	for _, c := range []struct{ descriptor, asFolder, asKey string }{
+		{"O:BA" + closed, "", ""},
+		{"O:SY" + closed + "(D;;FA;;;WD)", "", ""},
+		{"O:" + us + closed + "(A;OICI;0x1200a9;;;BU)", "", "/remove:g *S-1-5-32-545"},
+		{"O:" + other + closed, "/setowner", "belongs to " + other},
+		// What a folder inherits from %ProgramData%, and from C:\.
+		{"O:BA" + closed + "(A;CIID;0x116;;;BU)", `icacls "C:\x" /inheritance:r`, "/remove:g *S-1-5-32-545"},
+		{"O:BA" + closed + "(A;OICIIOID;0xe0010000;;;AU)", "/remove:g *S-1-5-11", "can read or change"},
+		{"O:BA" + closed + "(A;;WD;;;" + other + ")", other + " can change", other},
+		{"O:BA" + closed + "(A;;WO;;;" + other + ")", other, other},
+		{"O:BA" + closed + "(A;;0x40;;;" + other + ")", other, other},
+		{"O:BA", "no ACL", "no ACL"},
+	} {
+		for isKey, want := range map[bool]string{false: c.asFolder, true: c.asKey} {
+			err := disk.Judge(`C:\x`, isKey, testpki.Must(windows.SecurityDescriptorFromString(c.descriptor)), us)
+			if errors.Is(err, disk.ErrExposed) != (want != "") || !strings.Contains(fmt.Sprint(err), want) {
+				t.Errorf("%s, as a key = %t: got %v, want %q", c.descriptor, isKey, err, want)
+			}
+		}
+	}
+}
+
+func TestANewFolderAdmitsNoOtherUser(t *testing.T) {
+	open := t.TempDir()
+	testfiles.GrantEveryone(open, "FA")
+	testpki.Must(0, disk.MkdirAll(open+`\a\b`))
+	testpki.Must(0, disk.MkdirAllMasked(open+`\c`, 0o755))
+	for _, path := range []string{open + `\a`, open + `\a\b`, open + `\c`} {
+		if err := disk.CheckFolder(path); err != nil || slices.Contains(admitted(path), "S-1-1-0") {
+			t.Errorf("%s admits %v: %v", path, admitted(path), err)
+		}
+	}
+	if err := disk.CheckFolder(open); !errors.Is(err, disk.ErrExposed) {
+		t.Errorf("the open folder gave %v", err)
+	}
 }

@@ -5,6 +5,7 @@ package testfiles
 import (
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 
 	"github.com/certrotor/certrotor/internal/disk"
@@ -14,6 +15,11 @@ import (
 // Write replaces a file's content in place, and makes its folder if need be.
 func Write(path string, parts ...[]byte) {
 	testpki.Must(0, os.MkdirAll(filepath.Dir(path), 0o700))
+	// Windows ignores the mode, and Wine lets everyone read a new file.
+	if runtime.GOOS == "windows" && Read(path) == nil {
+		Replace(path, parts...)
+		return
+	}
 	testpki.Must(0, os.WriteFile(path, slices.Concat(parts...), 0o600))
 }
 

@@ -1,0 +1,55 @@
+package disk
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// MkdirAll makes the folders that are missing with mode 0755, whatever the
+// umask, which leaves it to each file's mode who reads it. On Windows it is [MkdirAllMasked].
+func MkdirAll(path string) error {
+	return mkdirAll(path, func(path string) error {
+		if err := mkdir(path, 0o755); err != nil {
+			return err
+		}
+		return os.Chmod(path, 0o755)
+	})
+}
+
+// MkdirAllMasked is like os.MkdirAll. On Windows, a new folder admits only this
+// account, the system and administrators, so that it passes [CheckFolder].
+func MkdirAllMasked(path string, mode fs.FileMode) error {
+	return mkdirAll(path, func(path string) error { return mkdir(path, mode) })
+}
+
+func mkdirAll(path string, makeOne func(path string) error) error {
+	path = filepath.Clean(path)
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) && filepath.Dir(path) != path {
+		if err := mkdirAll(filepath.Dir(path), makeOne); err != nil {
+			return err
+		}
+		if err := makeOne(path); !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+	}
+	return os.MkdirAll(path, 0o755) // This names what is in the way.
+}
+
+// ErrExposed is what the checks wrap when they refuse. Their errors say what to type.
+var ErrExposed = errors.New("open to other users")
+
+type kind int
+
+const (
+	folder kind = iota
+	keyFile
+)
+
+// CheckFolder refuses, on Windows, a folder that another unprivileged account owns or can change.
+// Any user there can make a folder under %ProgramData% before the agent does.
+func CheckFolder(path string) error { return checkAccess(path, folder) }
+
+// CheckKeyFile refuses, on Windows, a file that another unprivileged account owns, or can read or change.
+func CheckKeyFile(path string) error { return checkAccess(path, keyFile) }
