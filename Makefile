@@ -42,7 +42,7 @@ e2e-node: $(HELM)
 	RELEASE=$(RELEASE) NFPM=$(CURDIR)/$(NFPM) e2e/node/run
 
 wine:
-	GOOS=windows $(TEST) -trimpath -exec "$(CURDIR)/.ci/wine-exec" ./store ./reload ./trust/... ./internal/disk
+	GOOS=windows $(TEST) -trimpath -exec "$(CURDIR)/.ci/wine-exec" ./store ./reload ./trust/... ./internal/disk ./hostkey ./internal/agent/deliver
 
 # The command imports every package that has code for one platform.
 cross:

@@ -4,7 +4,6 @@ package deliver_test
 
 import (
 	"context"
-	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
 	"errors"
@@ -22,31 +21,11 @@ import (
 
 	"github.com/certrotor/certrotor/internal/agent/deliver"
 	"github.com/certrotor/certrotor/internal/disk"
-	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/internal/test/testrun"
 )
-
-type source struct{ latest.Value[tls.Certificate] }
-
-func (s *source) Current() *tls.Certificate { return s.Load() }
-
-func (s *source) rotate(edits ...testpki.Edit) testpki.Pair {
-	pair := testpki.NewCA("ca").Leaf(edits...)
-	s.Store(pair.TLS)
-	return pair
-}
-
-func start(t *testing.T, config deliver.Config) (*deliver.Delivery, *source, *testrun.Log) {
-	s, log := new(source), new(testrun.Log)
-	config.Source, config.Logger, config.Mode = s, log.Logger(), 0o640
-	d := testpki.Must(deliver.New(config))
-	t.Cleanup(d.Close)
-	testrun.Start(t, d.Run)
-	return d, s, log
-}
 
 func TestFilesSwitchTogether(t *testing.T) {
 	defer syscall.Umask(syscall.Umask(0o077))
@@ -83,23 +62,51 @@ func TestFilesSwitchTogether(t *testing.T) {
 	})
 }
 
-func TestAnotherWritersFileIsNeverReplaced(t *testing.T) {
+func TestLinksAndFoldersThatOnlyLookLikeOursStay(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
+		for name, target := range map[string]string{"tls.crt": "..data/other.crt", "tls.key": "..database", "..data": "..certrotor-backup"} {
+			dir := t.TempDir()
+			testpki.Must(0, os.Symlink(target, filepath.Join(dir, name)))
+			if _, err := deliver.New(deliver.Config{Dir: dir}); !strings.Contains(fmt.Sprint(err), name+" was written by something else") {
+				t.Errorf("a link to %s gave %v", target, err)
+			}
+		}
+
 		dir := t.TempDir()
+		theirs := []string{dir + "/..certrotor-backup/tls.key", dir + "/..certrotor-AAAAAAAAAA/notes", dir + "/ca.crt"}
+		for _, path := range theirs {
+			testfiles.Write(path, []byte("theirs"))
+		}
+		_, s, _ := start(t, deliver.Config{Dir: dir})
+		for range 3 {
+			s.rotate()
+			synctest.Wait()
+		}
+		for _, path := range theirs {
+			if string(testfiles.Read(path)) != "theirs" {
+				t.Errorf("%s is gone", path)
+			}
+		}
+	})
+}
+
+func TestAFolderOfRelease70e382dIsKeptAndRepaired(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dir, old := t.TempDir(), testpki.NewCA("old")
+		testfiles.Write(dir+"/..certrotor-ABCDEFG234/tls.key", old.Key)
+		for name, target := range map[string]string{"tls.crt": "..data/tls.crt", "tls.key": "..data/tls.key", "..data": "..certrotor-ABCDEFG234"} {
+			testpki.Must(0, os.Symlink(target, filepath.Join(dir, name)))
+		}
 		d, s, _ := start(t, deliver.Config{Dir: dir})
-		testfiles.Write(dir+"/tls.key", []byte("theirs"))
-		if _, err := deliver.New(deliver.Config{Dir: dir}); err == nil {
-			t.Error("New took the folder")
+		pair := s.rotate()
+		synctest.Wait()
+		testfiles.Write(dir+"/tls.key", []byte("damage"))
+		time.Sleep(time.Minute)
+		if got := testpki.Must(pemfile.LoadPair(dir+"/tls.crt", dir+"/tls.key")); !got.Leaf.Equal(pair.TLS.Leaf) || d.Err() != nil {
+			t.Errorf("not delivered: %v", d.Err())
 		}
-		s.rotate()
-		time.Sleep(time.Hour)
-		if d.Written() == nil || d.Err() == nil || string(testfiles.Read(dir+"/tls.key")) != "theirs" {
-			t.Fatal("the file was replaced")
-		}
-		testpki.Must(0, os.Remove(dir+"/tls.key"))
-		time.Sleep(31 * time.Second)
-		if err := d.Written(); err != nil || d.Err() != nil {
-			t.Error(err)
+		if _, err := os.Stat(dir + "/..certrotor-ABCDEFG234"); err == nil {
+			t.Error("the old key stays")
 		}
 	})
 }

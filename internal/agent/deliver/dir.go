@@ -2,14 +2,12 @@ package deliver
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/rand"
 	"crypto/tls"
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/pemfile"
@@ -21,6 +19,7 @@ const (
 	CertName, KeyName = "tls.crt", "tls.key"
 	dataLink          = "..data"
 	lockName          = ".certrotor.lock"
+	recordName        = ".certrotor.written"
 	versionPrefix     = "..certrotor-"
 )
 
@@ -28,17 +27,19 @@ func (d *Delivery) in(names ...string) string {
 	return filepath.Join(append([]string{d.config.Dir}, names...)...)
 }
 
-func (d *Delivery) prepareDir() error {
+// prepareDir makes sure that the folder is ours to write the coming files in.
+func (d *Delivery) prepareDir(coming ...[]byte) error {
 	if err := disk.MkdirAll(d.config.Dir); err != nil {
 		return fmt.Errorf("%w; name a folder that this user can write", err)
 	}
-	for name, start := range map[string]string{CertName: dataLink, KeyName: dataLink, dataLink: versionPrefix} {
-		if target, err := os.Readlink(d.in(name)); disk.HasSymlinks && !errors.Is(err, fs.ErrNotExist) && !strings.HasPrefix(target, start) {
-			return fmt.Errorf("%s was written by something else; move it away, or name another folder", d.in(name))
-		}
+	if err := cmp.Or(disk.CheckFolder(d.config.Dir), d.refuseForeign()); err != nil {
+		return err
 	}
 	if err := d.lock.Hold(); err != nil {
 		return fmt.Errorf("%w; give each certificate a folder of its own that this user can write", err)
+	}
+	if !disk.HasSymlinks {
+		return d.record(coming...)
 	}
 	return nil
 }
@@ -52,7 +53,7 @@ func (d *Delivery) writeDir(pair *tls.Certificate) error {
 	if d.holds(CertName, chain) && d.holds(KeyName, key) {
 		return nil
 	}
-	if err := d.prepareDir(); err != nil {
+	if err := d.prepareDir(chain, key); err != nil {
 		return err
 	}
 	if d.config.Marker != "" {
@@ -69,14 +70,13 @@ func (d *Delivery) writeDir(pair *tls.Certificate) error {
 	if !disk.HasSymlinks {
 		return writeBoth("")
 	}
-	return d.switchVersion(writeBoth)
+	return d.switchVersion(versionPrefix+rand.Text()[:10]+"-"+digest(key), writeBoth)
 }
 
-func (d *Delivery) switchVersion(fill func(version string) error) error {
+func (d *Delivery) switchVersion(version string, fill func(version string) error) error {
 	previous, _ := os.Readlink(d.in(dataLink))
 	// The previous version stays for a reader that has just followed the link.
 	defer d.removeVersionsBut(previous)
-	version := versionPrefix + rand.Text()[:10]
 	if err := disk.MkdirAll(d.in(version)); err != nil {
 		return err
 	}
@@ -115,7 +115,7 @@ func (d *Delivery) retire(version string) {
 // removeLeftovers finishes the work of a writer that was killed.
 func (d *Delivery) removeLeftovers() {
 	d.removeVersionsBut("")
-	for _, name := range []string{dataLink, CertName, KeyName} {
+	for _, name := range []string{dataLink, CertName, KeyName, recordName} {
 		disk.RemoveLeftovers(d.in(name))
 	}
 }
@@ -124,10 +124,20 @@ func (d *Delivery) removeVersionsBut(previous string) {
 	current, _ := os.Readlink(d.in(dataLink))
 	entries, _ := os.ReadDir(d.config.Dir)
 	for _, entry := range entries {
-		if name := entry.Name(); strings.HasPrefix(name, versionPrefix) && name != current && name != previous {
-			_ = os.RemoveAll(d.in(name))
+		if name := entry.Name(); entry.IsDir() && versionName.MatchString(name) && name != current && name != previous {
+			d.removeVersion(name)
 		}
 	}
+}
+
+// removeVersion leaves the folder if something else has put a file in it.
+func (d *Delivery) removeVersion(version string) {
+	if !d.hasForeignKey(version) {
+		_ = os.Remove(d.in(version, KeyName))
+	}
+	_ = os.Remove(d.in(version, CertName))
+	disk.RemoveLeftoversIn(d.in(version), func(intended string) bool { return intended == KeyName || intended == CertName })
+	_ = os.Remove(d.in(version))
 }
 
 func (d *Delivery) holds(name string, want []byte) bool {

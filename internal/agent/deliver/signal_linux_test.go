@@ -140,3 +140,9 @@ func TestSignalRefusesWhatNamesNoDaemon(t *testing.T) {
 		t.Errorf("a pipe gave %v", err)
 	}
 }
+
+func TestTheUnitLetsTheAgentSeeOtherUsersProcesses(t *testing.T) {
+	if unit := string(testpki.Must(os.ReadFile("../../../deploy/systemd/certrotor.service"))); strings.Contains(unit, "\nProtectProc=") {
+		t.Error("ProtectProc makes the agent refuse the pid file of each other user's process")
+	}
+}
