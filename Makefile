@@ -2,7 +2,9 @@ GOLANGCI_LINT := bin/golangci-lint-v2.15.0/golangci-lint
 NFPM := bin/nfpm-v2.48.0/nfpm
 APIDIFF := bin/apidiff-v0.0.0-20261211212107-2c960c75c82f/apidiff
 export HELM ?= $(CURDIR)/bin/helm-4.2.0/bin/helm
-RELEASE := 12587d7
+RELEASE := 70e382d
+# The oldest package that must upgrade.
+FIRST_PACKAGE := 12587d7
 
 # Each set of build flags compiles client-go again, so the targets share as few
 # as they can. Only "make lint" vets, which analyses all dependencies too.
@@ -39,7 +41,7 @@ e2e: $(HELM)
 
 # Needs root, for a host with systemd and a kubelet in namespaces of its own.
 e2e-node: $(HELM)
-	RELEASE=$(RELEASE) NFPM=$(CURDIR)/$(NFPM) e2e/node/run
+	RELEASE=$(FIRST_PACKAGE) NFPM=$(CURDIR)/$(NFPM) e2e/node/run
 
 wine:
 	GOOS=windows $(TEST) -trimpath -exec "$(CURDIR)/.ci/wine-exec" ./store ./reload ./trust/... ./internal/disk ./hostkey ./internal/agent/deliver
