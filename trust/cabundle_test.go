@@ -23,7 +23,7 @@ func TestEveryWebhookGetsTheBundleInOneWrite(t *testing.T) {
 		c.publish("ca", a.Key, a.Cert)
 		syncer, _ := start(t, c.toHooks("ca"))
 		c.expect(t, 24*time.Hour, "a a a a a a")
-		if want := [][]byte{right, a.Cert, a.Cert, a.Cert, a.Cert, a.Cert}; !slices.EqualFunc(c.bundles(hooks), want, bytes.Equal) {
+		if slices.ContainsFunc(c.bundles(hooks), func(bundle []byte) bool { return !bytes.Equal(afterOwnMark(bundle), a.Cert) }) {
 			t.Errorf("got %q", c.bundles(hooks))
 		}
 		if status := syncer.Status().Targets[0]; c.writes() != 1 || status.Changes != 1 || status.Err != nil {
@@ -58,7 +58,7 @@ func TestEachKindOfObjectTakesABundleOrSaysWhyNot(t *testing.T) {
 		switch err := newSyncer(config).Once(t.Context()); {
 		case test.refusal != "":
 			wantError(t, err, test.refusal)
-		case err != nil || !bytes.Equal(caBundle(c.get(test.at), test.field), a):
+		case err != nil || !bytes.Equal(afterOwnMark(caBundle(c.get(test.at), test.field)), a):
 			t.Errorf("%s did not get the bundle: %v", test.target, err)
 		}
 	}

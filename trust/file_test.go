@@ -151,3 +151,33 @@ func TestAFileKeepsItsLinkAndItsMode(t *testing.T) {
 		sync(0o644)
 	}
 }
+
+// foreignFiles are what a mistyped target may hold, by the reason why it stays.
+func foreignFiles() map[string][]byte {
+	leaf := testpki.NewCA("theirs").Leaf()
+	return map[string][]byte{
+		"holds a private key": slices.Concat(ca("x"), leaf.Key), "is no CA": leaf.Cert, "other than CAs": []byte("root:x:0:0::/root:/bin/sh\n"),
+	}
+}
+
+func TestAFileThatIsNoBundleIsNotReplaced(t *testing.T) {
+	a := ca("a")
+	for want, text := range foreignFiles() {
+		config, from, to := fileToFile(t)
+		testfiles.Write(from, a)
+		testfiles.Write(to, text)
+		syncer := newSyncer(config)
+		wantError(t, syncer.Once(t.Context()), want)
+		if !bytes.Equal(testfiles.Read(to), text) {
+			t.Errorf("%s: the file was replaced", want)
+		}
+		for _, replaceable := range [][]byte{nil, ca("old"), a[:100], []byte("damage")} {
+			testfiles.Write(to, replaceable)
+			if err := syncer.Once(t.Context()); err != nil || !bytes.Equal(testfiles.Read(to), a) {
+				t.Errorf("%q was not replaced: %v", replaceable, err)
+			}
+		}
+		testfiles.Write(to, testpki.NewCA("later").Key)
+		wantError(t, syncer.Once(t.Context()), "holds a private key")
+	}
+}

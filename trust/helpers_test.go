@@ -112,3 +112,12 @@ func wantError(t *testing.T, err error, text string) {
 func simulate(t *testing.T, test func(*testing.T, *cluster)) {
 	synctest.Test(t, func(t *testing.T) { test(t, new(cluster)) })
 }
+
+// afterOwnMark returns a caBundle without its first line, which must list the CAs that came from the sources.
+func afterOwnMark(bundle []byte) []byte {
+	first, rest, _ := strings.Cut(string(bundle), "\n")
+	if !strings.HasPrefix(first, "# certrotor: from the source: ") {
+		return nil
+	}
+	return []byte(rest)
+}

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"pgregory.net/rapid"
+
+	"github.com/certrotor/certrotor/internal/test/testrun"
 )
 
 func TestACAStaysForTheOverlapAcrossRestartsAndWipes(t *testing.T) {
@@ -32,9 +34,18 @@ func TestACAStaysForTheOverlapAcrossRestartsAndWipes(t *testing.T) {
 	})
 }
 
+// syncedEarlier leaves a webhook that came with the right CA, and has met one run.
+func (c *cluster) syncedEarlier(t *testing.T, ca []byte) {
+	c.install(hooks, ca)
+	c.publish("ca", ca)
+	if err := newSyncer(c.toHooks("ca")).Once(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+}
+
 func TestACAThatLeftDuringAStopGetsAWholeOverlap(t *testing.T) {
 	simulate(t, func(t *testing.T, c *cluster) {
-		c.install(hooks, ca("a"))
+		c.syncedEarlier(t, ca("a"))
 		c.publish("ca", ca("b"))
 		start(t, c.toHooks("ca"))
 		c.expect(t, time.Hour, "a+b")
@@ -45,7 +56,7 @@ func TestACAThatLeftDuringAStopGetsAWholeOverlap(t *testing.T) {
 func TestACAThatComesBackStartsItsOverlapAnew(t *testing.T) {
 	simulate(t, func(t *testing.T, c *cluster) {
 		a, b := ca("a"), ca("b")
-		c.install(hooks, a)
+		c.syncedEarlier(t, a)
 		c.publish("ca", b)
 		_, stop := start(t, c.toHooks("ca"))
 		c.expect(t, 30*time.Minute, "a+b")
@@ -61,7 +72,7 @@ func TestACAThatComesBackStartsItsOverlapAnew(t *testing.T) {
 
 func TestNoOverlapDropsEvenACAThatAnEarlierRunKept(t *testing.T) {
 	simulate(t, func(t *testing.T, c *cluster) {
-		c.install(hooks, ca("a"))
+		c.syncedEarlier(t, ca("a"))
 		c.publish("ca", ca("b"))
 		config := c.toHooks("ca")
 		_, stop := start(t, config)
@@ -84,20 +95,47 @@ func TestAMarkFromTheFutureDoesNotKeepACAForEver(t *testing.T) {
 	})
 }
 
-func TestOneWebhooksOldCADoesNotSpreadToAnother(t *testing.T) {
+func TestACAThatWasNeverInTheSourcesNeitherGoesNorSpreads(t *testing.T) {
 	simulate(t, func(t *testing.T, c *cluster) {
+		var log testrun.Log
 		c.install(hooks, ca("x"), ca("y"), nil)
-		c.publish("ca", ca("a"))
-		start(t, c.toHooks("ca"))
-		c.expect(t, time.Minute, "a+x a+y a")
-		c.expect(t, time.Hour, "a a a")
+		config := c.toHooks("ca")
+		config.Logger, config.Overlap = log.Logger(), new(time.Duration(0))
+		for _, name := range []string{"a", "b"} {
+			c.publish("ca", ca(name))
+			_, stop := start(t, config)
+			c.expect(t, 24*time.Hour, name+"+x "+name+"+y "+name)
+			stop()
+		}
+		if warnings := log.Count("keeping CAs that are not from the sources"); warnings != 2 {
+			t.Errorf("%d warnings in two runs", warnings)
+		}
+		start(t, config)
+		c.install(hooks, []byte("\n"))
+		c.expect(t, time.Second, "b")
 	})
+}
+
+func TestAnotherHostsWebhookIsLeftAlone(t *testing.T) {
+	c, vendor := new(cluster), ca("vendor")
+	c.publish("ca", ca("a"))
+	install := func(ours []byte) {
+		c.put(hooks, doc{"webhooks": []doc{
+			{"clientConfig": doc{"url": "https://ours.test/", "caBundle": ours}}, {"clientConfig": doc{"url": "https://vendor.test/", "caBundle": vendor}},
+		}})
+	}
+	install(nil)
+	wantError(t, newSyncer(c.toHooks("ca")).Once(t.Context()), "Cg==")
+	install([]byte("\n"))
+	if err := newSyncer(c.toHooks("ca")).Once(t.Context()); err != nil || c.holds(hooks) != "a vendor" || !slices.Equal(c.bundles(hooks)[1], vendor) {
+		t.Errorf("the webhooks hold %q: %v", c.holds(hooks), err)
+	}
 }
 
 func TestAReplicaThatLagsDoesNotFight(t *testing.T) {
 	simulate(t, func(t *testing.T, c *cluster) {
 		a, b := ca("a"), ca("b")
-		c.install(hooks, a)
+		c.syncedEarlier(t, a)
 		for _, mount := range []string{"quick", "slow"} {
 			c.publish(mount, a)
 			start(t, c.toHooks(mount))
@@ -108,8 +146,8 @@ func TestAReplicaThatLagsDoesNotFight(t *testing.T) {
 		c.publish("slow", b)
 		c.expect(t, time.Hour, "a+b")
 		c.expect(t, time.Second, "b")
-		if c.writes() > 4 {
-			t.Errorf("%d writes for one rotation", c.writes())
+		if c.writes() > 1+4 {
+			t.Errorf("%d writes for one rotation", c.writes()-1)
 		}
 	})
 }
@@ -155,7 +193,7 @@ func TestReplicasConverge(t *testing.T) {
 			}
 			c.publish("two", cas[sees["one"]])
 			c.expect(t, time.Hour+time.Minute, sees["one"])
-			if !slices.Equal(c.bundles(hooks)[0], cas[sees["one"]]) {
+			if !slices.Equal(afterOwnMark(c.bundles(hooks)[0]), cas[sees["one"]]) {
 				t.Fatalf("%v: a mark is left", steps)
 			}
 		})

@@ -37,6 +37,19 @@ func TestSFTPReplacesAFileOnlyWhenItDiffers(t *testing.T) {
 	}
 }
 
+func TestSFTPDoesNotReplaceAFileThatIsNoBundle(t *testing.T) {
+	for want, text := range foreignFiles() {
+		server := newSSHD(t, "/ca.crt")
+		file := testpki.Must(server.files(t).Create("/ca.crt"))
+		testpki.Must(file.Write(text))
+		testpki.Must(0, file.Close())
+		wantError(t, newSyncer(server.config).Once(t.Context()), want)
+		if got := testpki.Must(io.ReadAll(testpki.Must(server.files(t).Open("/ca.crt")))); !bytes.Equal(got, text) {
+			t.Errorf("%s: the file was replaced", want)
+		}
+	}
+}
+
 func TestSFTPChecksBothKeysAtEachConnection(t *testing.T) {
 	server := newSSHD(t, "/ca.crt")
 	syncer := newSyncer(server.config)

@@ -26,18 +26,19 @@ import (
 
 // A Target is the caBundle fields of one API object.
 type Target struct {
-	kind      Kind
-	name      string
-	api       *kube.Resource[*object.Object, *object.List]
-	overlap   overlap
-	log       *slog.Logger
-	untouched retry.Fault
+	kind    Kind
+	name    string
+	api     *kube.Resource[*object.Object, *object.List]
+	overlap overlap
+	log     *slog.Logger
+	// untouched and foreign keep each warning from repeating.
+	untouched, foreign retry.Fault
 }
 
 // New returns a Target in which a CA stays for period after it has left the bundle.
 func New(conn *kube.Conn, kind Kind, name string, period time.Duration, log *slog.Logger) (*Target, error) {
 	api, err := kind.api.On(conn, "")
-	return &Target{kind: kind, name: name, api: api, overlap: overlap{period: period}, log: log}, err
+	return &Target{kind: kind, name: name, api: api, overlap: overlap{period: period, seen: map[string]bool{}}, log: log}, err
 }
 
 // Changes yields at each change of the object, and the errors of its watch.
@@ -104,6 +105,7 @@ func (t *Target) attempt(ctx context.Context, b *bundle.Bundle) (bundle.Synced, 
 		}
 	}
 	t.overlap.remember(wanted)
+	t.warnOfForeign(wanted)
 	for _, f := range fields {
 		held, _ := parseEntries(f.data)
 		if slices.ContainsFunc(b.CAs, func(ca *x509.Certificate) bool { return held.index(ca) < 0 }) {
@@ -119,10 +121,13 @@ func (t *Target) fields(o *object.Object) (own []field, err error) {
 	all, err := t.kind.fields(o)
 	var untouched error
 	for _, f := range all {
-		if f.isThirdParty(all) {
-			untouched = errors.Join(untouched, fmt.Errorf("the webhook at %q has an empty caBundle, so it uses the system's roots; to have it filled, set it to Cg==", f.host))
-		} else {
+		switch {
+		case !f.isThirdParty(all, t.isOurs):
 			own = append(own, f)
+		case f.usesSystemRoots():
+			untouched = errors.Join(untouched, fmt.Errorf("the webhook at %q has an empty caBundle, so it uses the system's roots; to have it filled, set it to Cg==", f.host))
+		default:
+			untouched = errors.Join(untouched, fmt.Errorf("the webhook at %q has only CAs that are not from the sources; to have it filled, set its caBundle to Cg==", f.host))
 		}
 	}
 	if len(own) == 0 {
@@ -134,6 +139,30 @@ func (t *Target) fields(o *object.Object) (own []field, err error) {
 		}
 	})
 	return own, nil
+}
+
+// isOurs reports whether f has a placeholder, or a CA from the sources.
+func (t *Target) isOurs(f field) bool {
+	held, _ := parseEntries(f.data)
+	return len(f.data) > 0 && (len(held) == 0 || slices.ContainsFunc(held, t.overlap.owns))
+}
+
+func (t *Target) warnOfForeign(bundles []entries) {
+	var subjects []string
+	for _, e := range slices.Concat(bundles...) {
+		if e.foreign {
+			subjects = append(subjects, e.ca.Subject.String())
+		}
+	}
+	var found error
+	if subjects = slices.Compact(slices.Sorted(slices.Values(subjects))); len(subjects) > 0 {
+		found = fmt.Errorf("%q", subjects)
+	}
+	t.foreign.Set(found, func() {
+		if found != nil {
+			t.log.Warn("keeping CAs that are not from the sources; to drop them, set that caBundle to Cg==", "cas", found)
+		}
+	})
 }
 
 func (t *Target) patch(ctx context.Context, steps []patchStep) ([]field, error) {

@@ -80,10 +80,10 @@ func hostOf(address string) string {
 // usesSystemRoots reports whether the API server checks the webhook as it would a public site.
 func (f field) usesSystemRoots() bool { return f.host != "" && len(f.data) == 0 }
 
-// isThirdParty reports whether f looks like an outside service among the
-// object's own webhooks. Filling its caBundle would break it.
-func (f field) isThirdParty(all []field) bool {
-	return f.usesSystemRoots() &&
+// isThirdParty reports whether f looks like an outside service among the object's own webhooks.
+// It has a URL, no webhook with that host is marked as ours, and another has another host.
+func (f field) isThirdParty(all []field, isOurs func(field) bool) bool {
+	return f.host != "" &&
 		slices.ContainsFunc(all, func(other field) bool { return other.host != f.host }) &&
-		!slices.ContainsFunc(all, func(other field) bool { return other.host == f.host && len(other.data) > 0 })
+		!slices.ContainsFunc(all, func(other field) bool { return other.host == f.host && isOurs(other) })
 }

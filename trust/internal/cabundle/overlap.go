@@ -22,6 +22,8 @@ type overlap struct {
 	sourceChanged bool
 	// leaving has the CAs to put back if the object is wiped during their overlap.
 	leaving entries
+	// seen has the id of each CA that the source has had in this run.
+	seen map[string]bool
 }
 
 // follow takes note of the CAs that have left the source.
@@ -30,6 +32,9 @@ func (o *overlap) follow(source *bundle.Bundle, now time.Time) {
 		for _, ca := range o.source.CAs {
 			o.leaving = o.leaving.with(ca, stamp(now))
 		}
+	}
+	for _, ca := range source.CAs {
+		o.seen[id(ca)] = true
 	}
 	o.sourceChanged, o.source = o.sourceChanged || source != o.source, source
 	o.leaving = slices.DeleteFunc(o.leaving, func(e entry) bool { return source.Has(e.ca) || o.ended(e, now) })
@@ -40,7 +45,7 @@ func (o *overlap) follow(source *bundle.Bundle, now time.Time) {
 func (o *overlap) remember(bundles []entries) {
 	o.sourceChanged = false
 	for _, e := range bundles[0] {
-		if !o.source.Has(e.ca) && !slices.ContainsFunc(bundles, func(b entries) bool { return b.index(e.ca) < 0 }) {
+		if !e.foreign && !o.source.Has(e.ca) && !slices.ContainsFunc(bundles, func(b entries) bool { return b.index(e.ca) < 0 }) {
 			o.leaving = o.leaving.with(e.ca, e.left)
 		}
 	}
@@ -56,6 +61,8 @@ func (o *overlap) want(held entries, now time.Time) (want entries) {
 			e.left = time.Time{}
 		}
 		switch inSource := o.source.Has(e.ca); {
+		case !o.owns(e):
+			want = append(want, e)
 		case !inSource && e.left.IsZero():
 			want = want.with(e.ca, stamp(now))
 		case !inSource || !o.sourceChanged && !o.ended(e, now):
@@ -68,8 +75,11 @@ func (o *overlap) want(held entries, now time.Time) (want entries) {
 			want = want.with(e.ca, e.left)
 		}
 	}
-	return slices.DeleteFunc(want, func(e entry) bool { return !o.source.Has(e.ca) && o.ended(e, now) })
+	return slices.DeleteFunc(want, func(e entry) bool { return !e.foreign && !o.source.Has(e.ca) && o.ended(e, now) })
 }
+
+// owns reports whether a CA came from the sources. No other is ever removed.
+func (o *overlap) owns(e entry) bool { return !e.foreign || o.seen[id(e.ca)] }
 
 func (o *overlap) ended(e entry, now time.Time) bool {
 	return o.period == 0 || !now.Before(e.left.Add(o.period))

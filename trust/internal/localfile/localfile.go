@@ -4,12 +4,15 @@ package localfile
 import (
 	"bytes"
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
 	"iter"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/filewatch"
@@ -25,8 +28,9 @@ var ErrNotRegular = errors.New("it is not a regular file; name the file itself, 
 
 // A Target is a file. Set its Path, which is absolute.
 type Target struct {
-	Path  string
-	swept bool
+	Path string
+	// synced means that the file has held a bundle of ours in this run.
+	synced bool
 }
 
 // Changes yields whenever the file may have changed.
@@ -48,14 +52,14 @@ func (t *Target) Sync(_ context.Context, b *bundle.Bundle) (result bundle.Synced
 		path = resolved
 	}
 	if !holds(path, b.Text) {
-		result.Wrote, err = true, replace(path, b.Text)
+		result.Wrote, err = true, t.replace(path, b)
 	}
 	// Another replica may have finished first, and swept this one's temporary file away.
 	if err != nil && !holds(path, b.Text) {
 		return result, err
 	}
-	if result.Wrote || !t.swept {
-		t.swept = true
+	if result.Wrote || !t.synced {
+		t.synced = true
 		disk.RemoveLeftovers(path)
 	}
 	return result, nil
@@ -66,19 +70,47 @@ func holds(path string, text []byte) bool {
 	return err == nil && bytes.Equal(data, text)
 }
 
-func replace(path string, text []byte) error {
+func (t *Target) replace(path string, b *bundle.Bundle) error {
 	mode := NewMode
 	if old, err := os.Stat(path); err == nil {
 		if !old.Mode().IsRegular() {
 			return ErrNotRegular
 		}
+		data, err := pemfile.ReadFile(path)
+		if err := CheckReplaceable(data, err, b, t.synced); err != nil {
+			return err
+		}
 		mode = KeptMode(old.Mode(), isOurs(old))
 	}
-	err := disk.Writer{}.WriteFile(path, text, mode)
+	err := disk.Writer{}.WriteFile(path, b.Text, mode)
 	if errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("%w; make its folder first", err)
 	}
 	return err
+}
+
+// CheckReplaceable refuses a file with a private key. Unless the file was ours a moment ago,
+// it also refuses one that cannot be read, or that is neither empty nor CAs, whole or cut short.
+func CheckReplaceable(old []byte, readErr error, b *bundle.Bundle, wasOurs bool) error {
+	const remedy = "; name another file, or move this one away"
+	text, _ := pemfile.Text(old)
+	contents, err := pemfile.ParseBundle(old)
+	isLeaf := func(cert *x509.Certificate) bool {
+		return !cert.IsCA && !bytes.Equal(cert.RawIssuer, cert.RawSubject) && !b.Has(cert)
+	}
+	switch {
+	case strings.Contains(text, "PRIVATE KEY--"):
+		return errors.New("it holds a private key, which the bundle would replace" + remedy)
+	case wasOurs:
+		return nil
+	case readErr != nil:
+		return fmt.Errorf("cannot tell what the bundle would replace: %w"+remedy, readErr)
+	case err != nil && len(bytes.TrimSpace(old)) > 0 && !strings.Contains(text, "-----BEGIN CERTIFICATE-----"):
+		return errors.New("it holds something other than CAs, which the bundle would replace" + remedy)
+	case slices.ContainsFunc(contents.Certificates, isLeaf):
+		return errors.New("it holds a certificate that is no CA, which the bundle would replace" + remedy)
+	}
+	return nil
 }
 
 // KeptMode is for the file that replaces one. If that changes its owner or

@@ -1,10 +1,9 @@
 package sftp
 
 import (
-	"bytes"
 	"cmp"
 	"crypto/rand"
-	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -15,6 +14,7 @@ import (
 	"github.com/pkg/sftp"
 
 	"github.com/certrotor/certrotor/internal/disk"
+	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/trust/internal/localfile"
 )
 
@@ -28,18 +28,19 @@ type remoteFile struct {
 	hasModes bool
 }
 
-// holds compares checksums. OpenSSH cannot compute one over SFTP, so the file is read.
-func (f remoteFile) holds(text []byte) bool {
-	if f.old == nil || f.old.Size() != int64(len(text)) {
-		return false
+// read returns what the file holds, up to the limit of any file.
+func (f remoteFile) read() ([]byte, error) {
+	if f.old == nil {
+		return nil, nil
+	} else if f.old.Size() > pemfile.MaxSize {
+		return nil, errors.New("it is larger than the limit of 4 MiB")
 	}
 	file, err := f.client.Open(f.path)
 	if err != nil {
-		return false
+		return nil, err
 	}
-	got, want := sha256.New(), sha256.Sum256(text)
-	_, err = io.CopyN(got, file, int64(len(text)))
-	return cmp.Or(err, file.Close()) == nil && bytes.Equal(got.Sum(nil), want[:])
+	data, err := io.ReadAll(io.LimitReader(file, pemfile.MaxSize))
+	return data, cmp.Or(err, file.Close())
 }
 
 func (f remoteFile) replace(text []byte) error {

@@ -2,6 +2,7 @@
 package sftp
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -26,6 +27,8 @@ const checkInterval = 5 * time.Minute
 type Target struct {
 	location
 	files sshFiles
+	// synced means that the file has held a bundle of ours in this run.
+	synced bool
 }
 
 // New takes what follows "sftp:" in a URL. An empty file name stands for ssh's default.
@@ -39,7 +42,7 @@ func New(place, keyFile, knownHostsFile string) (*Target, error) {
 		return nil, err
 	}
 	_, err = files.clientConfig(at)
-	return &Target{at, files}, err
+	return &Target{location: at, files: files}, err
 }
 
 // Changes yields whenever it is time to look again.
@@ -66,14 +69,15 @@ func (t *Target) Sync(ctx context.Context, b *bundle.Bundle) (result bundle.Sync
 	defer func() { _ = conn.Close() }()
 	// Neither SSH nor SFTP takes a context.
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	result.Wrote, err = t.session(conn, config, b.Text)
+	result.Wrote, err = t.session(conn, config, b)
+	t.synced = t.synced || err == nil
 	if err != nil && ctx.Err() != nil {
 		err = fmt.Errorf("no answer from %s: %w", t.addr, ctx.Err())
 	}
 	return result, err
 }
 
-func (t *Target) session(conn net.Conn, config *ssh.ClientConfig, text []byte) (wrote bool, err error) {
+func (t *Target) session(conn net.Conn, config *ssh.ClientConfig, b *bundle.Bundle) (wrote bool, err error) {
 	secure, channels, requests, err := ssh.NewClientConn(conn, t.addr, config)
 	if err != nil {
 		return false, t.files.explain(err)
@@ -100,8 +104,12 @@ func (t *Target) session(conn net.Conn, config *ssh.ClientConfig, text []byte) (
 		return false, localfile.ErrNotRegular
 	}
 	file.removeLeftovers()
-	if file.holds(text) {
+	old, err := file.read()
+	if err == nil && bytes.Equal(old, b.Text) {
 		return false, nil
 	}
-	return true, file.replace(text)
+	if err := localfile.CheckReplaceable(old, err, b, t.synced); err != nil {
+		return false, err
+	}
+	return true, file.replace(b.Text)
 }
