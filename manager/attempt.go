@@ -47,9 +47,19 @@ func (l *loop) recognize(p *pending) {
 	if p == nil || p.request != nil || l.wanted == nil || !l.config.couldGenerate(p.Key) {
 		return
 	}
-	if request, err := csr.New(p.Key, l.config.Spec, l.inputs.template); err == nil && request.Name() == p.Name {
+	if request, err := csr.New(p.Key, l.specWithin(p.LifetimeLimit), l.inputs.template); err == nil && request.Name() == p.Name {
 		p.request, p.names, l.lastAsked = request, l.wanted, l.wanted
+		l.lifetimeLimit = cmp.Or(p.LifetimeLimit, l.lifetimeLimit)
 	}
+}
+
+// specWithin returns the Spec with a lifetime of at most limit, unless that is zero.
+func (l *loop) specWithin(limit time.Duration) csr.Spec {
+	spec := l.config.Spec
+	if limit > 0 {
+		spec.Lifetime = min(cmp.Or(spec.Lifetime, limit), limit)
+	}
+	return spec
 }
 
 // fits reports whether p, which may be nil, can still give what is wanted.
@@ -111,11 +121,12 @@ func (l *loop) replacePending() error {
 	if err != nil {
 		return fmt.Errorf("generate a key: %w", err)
 	}
-	request, err := csr.New(key, l.config.Spec, l.inputs.template)
+	request, err := csr.New(key, l.specWithin(l.lifetimeLimit), l.inputs.template)
 	if err != nil {
 		return err
 	}
-	l.pending = &pending{Pending: &store.Pending{Key: key, Name: request.Name(), Since: l.now}, request: request, names: l.wanted}
+	stored := &store.Pending{Key: key, Name: request.Name(), Since: l.now, LifetimeLimit: l.lifetimeLimit}
+	l.pending = &pending{Pending: stored, request: request, names: l.wanted}
 	return nil
 }
 

@@ -1,6 +1,8 @@
 package manager_test
 
 import (
+	"crypto/rand"
+	"crypto/x509"
 	"testing"
 	"time"
 
@@ -27,5 +29,35 @@ func TestIntermediateThatEndsFirstSetsTheDeadlineAndTheExpiry(t *testing.T) {
 		pass(10 * time.Hour)
 		s.wantCurrent(nil)
 		s.wantState(manager.Requesting, manager.Expired)
+	})
+}
+
+func TestAChainIsCompletedFromTheCAsAndStored(t *testing.T) {
+	inScene(t, func(s *scene) {
+		root := testpki.NewCA("root")
+		upper := root.Intermediate("upper")
+		lower := upper.Intermediate("lower")
+		// The same key and name, as a root: whoever has that in its bundle needs no chain.
+		asRoot := testpki.Must(x509.ParseCertificate(testpki.Must(x509.CreateCertificate(rand.Reader, lower.TLS.Leaf, lower.TLS.Leaf, lower.TLS.Leaf.PublicKey, lower.TLS.PrivateKey))))
+		asRoot.AuthorityKeyId = nil
+		s.must(s.disk.Save(store.Entry{Pair: lower.Leaf().TLS, Requested: s.config.Template.Names()}))
+		s.config.Spec = csr.Spec{SignerName: "example.com/a", Usages: []certv1.KeyUsage{certv1.UsageServerAuth}}
+		s.set(manually)
+		s.start()
+		for _, step := range []struct {
+			cas    []*x509.Certificate
+			length int
+		}{
+			{[]*x509.Certificate{root.TLS.Leaf, upper.TLS.Leaf, root.Intermediate("lower").TLS.Leaf}, 1},
+			{[]*x509.Certificate{lower.TLS.Leaf, asRoot}, 1},
+			{[]*x509.Certificate{root.TLS.Leaf, upper.TLS.Leaf, lower.TLS.Leaf}, 3},
+			{nil, 3},
+		} {
+			s.SetCAs(step.cas)
+			pass(time.Second)
+			if served, stored := len(s.Current().Certificate), len(testpki.Must(s.disk.Load()).Current.Pair.Certificate); served != step.length || stored != served {
+				s.t.Errorf("it serves %d certificates and has stored %d, want %d", served, stored, step.length)
+			}
+		}
 	})
 }

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/chain"
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/store"
@@ -44,9 +46,25 @@ func (l *loop) conclude(ctx context.Context, r result) {
 	case ended.Outcome == csr.Deleted:
 		l.report.failed(Cause(ended.Outcome), ended)
 		l.pace.apiFailed(p.names, l.now, 0)
+	case l.takeLifetimeLimit(ended):
+		p.refused = true
 	default:
 		l.refuse(Cause(ended.Outcome), ended)
 	}
+}
+
+// takeLifetimeLimit notes a new limit in a denial, and reports whether to ask again at once.
+// Only the first limit skips the back-off, so that no approver can drive a loop.
+func (l *loop) takeLifetimeLimit(ended *csr.Error) bool {
+	limit := csrobject.LifetimeLimit(ended.Reason, ended.Message)
+	asked, next := l.specWithin(l.pending.LifetimeLimit), l.specWithin(limit)
+	if ended.Outcome != csr.Denied || next.Validate() != nil || limit <= 0 || next.Lifetime == asked.Lifetime {
+		return false
+	}
+	first := l.lifetimeLimit == 0
+	l.lifetimeLimit = limit
+	l.config.Logger.Info("the approver limits the lifetime; asking for that from now on", "lifetime", limit)
+	return first
 }
 
 // refuse ends the pending request. Its key stays in the store until the next
@@ -60,6 +78,7 @@ func (l *loop) refuse(cause Cause, err error) {
 // receive checks an answer, and takes it if it is no worse than the current certificate.
 func (l *loop) receive(pair *tls.Certificate) {
 	p := l.pending
+	pair = chain.Complete(pair, l.manager.readInputs().cas, l.now)
 	answer, err := newCertificate(store.Entry{Pair: pair, Received: l.now, Signer: l.config.Spec.SignerName, Requested: p.names}, l.config)
 	if err == nil {
 		err = answer.check(l.config.Spec, l.now)

@@ -2,8 +2,10 @@ package manager
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/internal/names"
@@ -14,6 +16,9 @@ type inputs struct {
 	template   csr.Template
 	wanted     names.Set
 	noTemplate error
+
+	// cas is replaced, never modified.
+	cas []*x509.Certificate
 
 	clientFor     func(*tls.Certificate) (csr.Client, error)
 	reconnect     int
@@ -68,6 +73,12 @@ func (m *Manager) SetClient(client csr.Client) {
 			in.clientFor = func(*tls.Certificate) (csr.Client, error) { return client, nil }
 		}
 	})
+}
+
+// SetCAs offers CAs from which to complete the chain. The intermediates among them that
+// a signer has left out are added to the certificate, and stored with it. Nothing is verified against them.
+func (m *Manager) SetCAs(cas []*x509.Certificate) {
+	m.setInputs(func(in *inputs) { in.cas = slices.Clone(cas) })
 }
 
 // Renew asks for a new certificate now, whatever the deadline, the back-off and the throttle.

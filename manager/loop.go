@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/store"
@@ -29,12 +30,15 @@ type loop struct {
 	attempt  *attempt
 	saver    saver
 	report   report
+
+	// lifetimeLimit is the one that an approver last named in a denial, or zero.
+	lifetimeLimit time.Duration
 }
 
 // newLoop publishes what it finds in a local store.
 func newLoop(m *Manager, config Config) (*loop, error) {
 	l := &loop{manager: m, config: config, clock: wallclock.Clock{Source: config.Clock}}
-	l.report = report{log: config.Logger, rotations: map[Reason]int{}, failures: map[Cause]int{}}
+	l.report = report{log: config.Logger, signer: config.Spec.SignerName, rotations: map[Reason]int{}, failures: map[Cause]int{}}
 	l.now = l.clock.Now()
 	if remote, ok := config.Store.(ContextStore); ok {
 		l.saver = saver{store: remote, mustLoad: true}
@@ -70,6 +74,10 @@ func (l *loop) run(ctx context.Context) {
 	defer poll.Stop()
 	for ctx.Err() == nil {
 		l.evaluate()
+		if l.completeChain() {
+			l.awaitSave(ctx)
+			continue
+		}
 		l.publishCertificate()
 		l.manager.running.Store(true)
 		l.act(ctx)
@@ -139,6 +147,22 @@ func (l *loop) evaluate() {
 	l.recognize(l.pending)
 	l.resumable = l.pending.fits(l.wanted) && l.pending.filed && !l.pending.superseded
 	l.decision = decide(l.facts, l.now)
+}
+
+// completeChain adds the intermediates that have become known since the certificate came, and reports whether there were any.
+func (l *loop) completeChain() bool {
+	if l.own == nil || l.own.shared {
+		return false
+	}
+	entry := l.own.Entry
+	if entry.Pair = chain.Complete(entry.Pair, l.inputs.cas, l.now); entry.Pair == l.own.Pair {
+		return false
+	}
+	longer, err := newCertificate(entry, l.config)
+	if err == nil {
+		l.own, l.saver.unsaved = longer, &longer.Entry
+	}
+	return err == nil
 }
 
 func (l *loop) act(ctx context.Context) {

@@ -47,7 +47,10 @@ func (l *loop) reconcileCertificate(stored store.State) {
 	}
 	switch {
 	case found != nil && l.own != nil && found.leaf.Equal(l.own.leaf):
-		found, l.saver.unsaved = l.own, nil // One parsed copy is enough.
+		if len(found.Pair.Certificate) >= len(l.own.Pair.Certificate) {
+			l.saver.unsaved = nil
+		}
+		found = l.own // One parsed copy is enough.
 	case found == nil || stored.Damage != nil && l.own != nil:
 		if l.own != nil && l.saver.unsaved == nil {
 			l.saver.unsaved = new(l.own.Entry)

@@ -6,14 +6,16 @@ import (
 	"errors"
 	"log/slog"
 
-	"github.com/certrotor/certrotor/internal/retry"
+	certv1 "k8s.io/api/certificates/v1"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // A report counts what happens, and logs each thing once.
 type report struct {
 	log       *slog.Logger
+	signer    string
 	rotations map[Reason]int
 	failures  map[Cause]int
 
@@ -111,6 +113,9 @@ func (r *report) logWait(s Status) {
 		r.log.Info("waiting for an API client", "reason", s.Reason)
 	case s.State == Throttled:
 		r.log.Warn("the names change too often; holding the next request back", "until", s.RetryAt)
+	case s.Stage == csr.AwaitingApproval && r.signer == certv1.KubeAPIServerClientKubeletSignerName:
+		// Whoever approves such a CSR by hand admits a node without checking its host key.
+		r.log.Info("waiting for approval", "request", s.Request, "see", "certrotor status")
 	case s.Stage == csr.AwaitingApproval:
 		r.log.Info("waiting for approval", "request", s.Request, "approve", "kubectl certificate approve "+s.Request)
 	default:

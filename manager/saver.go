@@ -105,6 +105,7 @@ func (s *saver) finish(now time.Time) *store.State {
 	call := s.call
 	s.call = nil
 	if call.load {
+		s.mustLoad = s.mustLoad || errors.Is(call.loadErr, store.ErrForeign)
 		if s.mustLoad || call.loadErr == nil {
 			s.settle(call.loadErr, now) // Any other fault is for the next write to report.
 		}

@@ -18,6 +18,7 @@ import (
 	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/manager"
 )
 
 // CAFile is the file in [Config.Dir] with the bundle that [Node.SetCAs] last had adopted.
@@ -37,15 +38,25 @@ func (c Config) caPath() string { return filepath.Join(c.Dir, CAFile) }
 // adopts them once a new connection has verified the API server under them; until
 // then [Status.CAErr] says why not. They go into its connections and its kubeconfig.
 // A CA that leaves the bundle is no longer trusted, even if a kubeconfig names it.
+// An intermediate in the bundle is added to the chain of a certificate that lacks it.
 func (n *Node) SetCAs(bundle []byte) error {
 	if !n.config.FollowCAs {
 		return errors.New("the node was not made with FollowCAs")
 	}
 	contents, err := pemfile.ParseBundle(bundle)
 	if err == nil {
+		n.completeChainsFrom(contents.Certificates)
 		n.cas.offered.Store(&caBundle{cas: contents.Certificates})
 	}
 	return err
+}
+
+func (n *Node) completeChainsFrom(cas []*x509.Certificate) {
+	for _, m := range []*manager.Manager{n.client, n.serving} {
+		if m != nil {
+			m.SetCAs(cas)
+		}
+	}
 }
 
 // CAs returns the CAs that the node verifies the API server with, as PEM.

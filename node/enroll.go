@@ -39,10 +39,33 @@ func (n *Node) isBootstrapping() bool {
 
 // clientFor picks the credentials for a client certificate's request.
 func (n *Node) clientFor(current *tls.Certificate) (csr.Client, error) {
-	if n.config.owns(current) {
-		return n.withProof(n.link), nil
+	if !n.config.owns(current) {
+		return &bootstrapClient{node: n}, nil
 	}
-	return &bootstrapClient{node: n}, nil
+	if n.config.HostKey != nil && n.config.BootstrapKubeconfig != "" {
+		return &renewingHost{n.withProof(n.link), n}, nil
+	}
+	return n.withProof(n.link), nil
+}
+
+// A renewingHost turns to the shared credential if its certificate may not write, as after the host was removed and added again.
+type renewingHost struct {
+	csr.Client
+	node *Node
+}
+
+func (h *renewingHost) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions,
+) (*certv1.CertificateSigningRequest, error) {
+	created, err := h.Client.Create(ctx, request, options)
+	if !apierrors.IsForbidden(err) {
+		return created, err
+	}
+	shared, sharedErr := h.node.connectAs(h.node.config.BootstrapKubeconfig)
+	if sharedErr != nil {
+		return nil, err
+	}
+	h.Client = h.node.withProof(shared)
+	return h.Client.Create(ctx, request, options)
 }
 
 // A bootstrapClient stays with the first credentials that can create its request.

@@ -69,6 +69,9 @@ func New(config Config) (*Node, error) {
 		return nil, err
 	}
 	n.writeStandInCAs()
+	if adopted := n.cas.adopted.Load(); adopted != nil {
+		n.completeChainsFrom(adopted.cas)
+	}
 	n.forgetObject(n.notRead())
 	if n.serving != nil {
 		n.serving.ClearTemplate(n.notRead())

@@ -100,7 +100,7 @@ func (f *Files) SavePending(pending *Pending) error {
 		if pending == nil {
 			return f.disk.Remove(f.config.pendingPath())
 		}
-		data, err := format.EncodePending(f.config.Keys, pending.Key, format.Note{Request: pending.Name, Since: pending.Since})
+		data, err := format.EncodePending(f.config.Keys, pending.Key, format.Note{Request: pending.Name, Since: pending.Since, LifetimeLimit: pending.LifetimeLimit})
 		if err != nil {
 			return err
 		}

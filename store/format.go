@@ -38,5 +38,5 @@ func (c Config) readPending() (*Pending, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", c.pendingPath(), err)
 	}
-	return &Pending{Key: key, Name: note.Request, Since: note.Since}, nil
+	return &Pending{Key: key, Name: note.Request, Since: note.Since, LifetimeLimit: note.LifetimeLimit}, nil
 }

@@ -42,12 +42,17 @@ type Entry struct {
 	Requested []string
 }
 
+// ErrForeign is from a store that holds someone else's certificate or key, and does not replace it.
+var ErrForeign = errors.New("it holds a certificate or key that certrotor did not put there")
+
 // Pending is a request that has no certificate yet.
 type Pending struct {
 	Key crypto.Signer
 	// Name is the name of the CertificateSigningRequest.
 	Name  string
 	Since time.Time
+	// LifetimeLimit, unless zero, is an approver's limit that the request keeps to.
+	LifetimeLimit time.Duration
 }
 
 // Memory is a store in memory. The zero Memory is empty, and safe for concurrent use.

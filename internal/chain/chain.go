@@ -1,4 +1,4 @@
-// Package chain says for how long a peer accepts a certificate with its intermediates.
+// Package chain finds a certificate's intermediates, and says for how long a peer accepts it with them.
 package chain
 
 import (
@@ -46,6 +46,34 @@ func Effective(leaf *x509.Certificate, others []*x509.Certificate) *x509.Certifi
 	cut := *leaf
 	cut.NotBefore, cut.NotAfter = notBefore, notAfter
 	return &cut
+}
+
+// Complete returns pair with the valid intermediates among cas that its chain lacks, or pair itself if
+// there are none. It stops at an issuer whose root is among cas, since whoever trusts those needs no more.
+func Complete(pair *tls.Certificate, cas []*x509.Certificate, now time.Time) *tls.Certificate {
+	if len(cas) == 0 {
+		return pair
+	}
+	child, err := x509.ParseCertificate(pair.Certificate[len(pair.Certificate)-1])
+	for err == nil && len(pair.Certificate) < longestPath && !isRoot(child) {
+		issuers := slices.DeleteFunc(slices.Clone(cas), func(ca *x509.Certificate) bool {
+			return !names(child, ca) || now.Before(ca.NotBefore) || now.After(ca.NotAfter)
+		})
+		if slices.ContainsFunc(issuers, isRoot) {
+			break
+		}
+		issuers = slices.DeleteFunc(issuers, func(ca *x509.Certificate) bool {
+			return slices.ContainsFunc(pair.Certificate, func(der []byte) bool { return bytes.Equal(der, ca.Raw) }) || child.CheckSignatureFrom(ca) != nil
+		})
+		if len(issuers) == 0 {
+			break
+		}
+		child = slices.MaxFunc(issuers, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
+		longer := *pair
+		longer.Certificate = append(slices.Clip(pair.Certificate), child.Raw)
+		pair = &longer
+	}
+	return pair
 }
 
 // names reports whether child names parent as its issuer.

@@ -29,6 +29,8 @@ type MemberConfig struct {
 	Report bool
 	// CAs, if set, has the bundle that the node is to follow.
 	CAs CASource
+	// OnCAs, if set, gets each bundle before the node does.
+	OnCAs func(bundle []byte)
 	// Others, if set, returns the host's further certificates by name, and OthersChanged tells of a change.
 	Others        func() map[string]*manager.Manager
 	OthersChanged func() <-chan struct{}
@@ -77,6 +79,9 @@ func (m *Member) offerCAs(ctx context.Context) error {
 	for ctx.Err() == nil {
 		changed := m.CAs.Changed()
 		if bundle := m.CAs.Bundle(); bundle != nil {
+			if m.OnCAs != nil {
+				m.OnCAs(bundle)
+			}
 			if err := m.Node.SetCAs(bundle); err != nil {
 				return err
 			}

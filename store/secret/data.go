@@ -1,9 +1,11 @@
 package secret
 
 import (
+	"bytes"
 	"crypto/sha256"
-	"crypto/tls"
+	"crypto/x509"
 	"fmt"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -26,16 +28,32 @@ func (s *Store) putEntry(d data, entry store.Entry) error {
 		return err
 	}
 	d[corev1.TLSCertKey], d[corev1.TLSPrivateKeyKey] = chain, key
-	d[noteKey], err = format.Note{Received: entry.Received, Signer: entry.Signer, Requested: entry.Requested, SHA256: fingerprint(entry.Pair)}.Line()
+	d[noteKey], err = format.Note{Received: entry.Received, Signer: entry.Signer, Requested: entry.Requested, SHA256: fingerprint(entry.Pair.Certificate[0])}.Line()
 	return err
 }
 
 func (s *Store) putPending(d data, pending *store.Pending) (err error) {
 	delete(d, pendingKey)
 	if pending != nil {
-		d[pendingKey], err = format.EncodePending(s.config.Keys, pending.Key, format.Note{Request: pending.Name, Since: pending.Since})
+		d[pendingKey], err = format.EncodePending(s.config.Keys, pending.Key, format.Note{Request: pending.Name, Since: pending.Since, LifetimeLimit: pending.LifetimeLimit})
 	}
 	return err
+}
+
+// checkOurs refuses a pair that no note vouches for. Beside a note, what has no certificate at all is damage.
+func checkOurs(found *corev1.Secret) error {
+	d := found.Data
+	note := format.FindNote(string(d[noteKey]))
+	contents, _ := pemfile.ParseBundle(d[corev1.TLSCertKey])
+	switch {
+	case len(bytes.TrimSpace(d[corev1.TLSCertKey]))+len(bytes.TrimSpace(d[corev1.TLSPrivateKeyKey])) == 0,
+		found.Annotations[TakeOverAnnotation] == "true",
+		note.SHA256 != "" && len(contents.Certificates) == 0,
+		slices.ContainsFunc(contents.Certificates, func(c *x509.Certificate) bool { return fingerprint(c.Raw) == note.SHA256 }):
+		return nil
+	}
+	return fmt.Errorf("%w; name another Secret, or give up that key with: kubectl -n %s annotate secret %s %s=true",
+		store.ErrForeign, found.Namespace, found.Name, TakeOverAnnotation)
 }
 
 // decode passes over a damaged pair, and over a damaged pending key, which costs one request at most.
@@ -49,7 +67,7 @@ func (s *Store) decode(d data) (store.State, error) {
 	}
 	key, note, err := format.DecodePending(s.config.Keys, d[pendingKey])
 	if err == nil {
-		state.Pending = &store.Pending{Key: key, Name: note.Request, Since: note.Since}
+		state.Pending = &store.Pending{Key: key, Name: note.Request, Since: note.Since, LifetimeLimit: note.LifetimeLimit}
 	} else if !format.IsDamage(err) {
 		return store.State{}, fmt.Errorf("%s: %w", pendingKey, err)
 	}
@@ -65,12 +83,10 @@ func (s *Store) entry(d data) (*store.Entry, error) {
 		return nil, err
 	}
 	note := format.FindNote(string(d[noteKey]))
-	if note.SHA256 != fingerprint(pair) {
-		return &store.Entry{Pair: pair}, nil // Someone else has replaced the pair.
+	if note.SHA256 != fingerprint(pair.Certificate[0]) {
+		return &store.Entry{Pair: pair}, nil // It is being taken over.
 	}
 	return &store.Entry{Pair: pair, Received: note.Received, Signer: note.Signer, Requested: note.Requested}, nil
 }
 
-func fingerprint(pair *tls.Certificate) string {
-	return fmt.Sprintf("%x", sha256.Sum256(pair.Certificate[0]))
-}
+func fingerprint(der []byte) string { return fmt.Sprintf("%x", sha256.Sum256(der)) }

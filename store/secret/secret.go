@@ -20,6 +20,10 @@ import (
 	"github.com/certrotor/certrotor/store"
 )
 
+// TakeOverAnnotation, with the value "true", lets a Store replace a pair that something else
+// has put in the Secret. It goes with that pair.
+const TakeOverAnnotation = "certrotor.io/take-over"
+
 // Client is the part of the API that a Store needs. A clientset's CoreV1().Secrets(namespace) is one.
 type Client interface {
 	Get(context.Context, string, metav1.GetOptions) (*corev1.Secret, error)
@@ -64,6 +68,7 @@ func (s *Store) lock() (unlock func()) {
 }
 
 // LoadContext reads the Secret. One that is missing is empty.
+// One with a pair that no Store wrote gives [store.ErrForeign], and is not written to.
 func (s *Store) LoadContext(ctx context.Context) (store.State, error) {
 	defer s.lock()()
 	found, err := s.config.Client.Get(ctx, s.config.Name, metav1.GetOptions{})
@@ -72,6 +77,9 @@ func (s *Store) LoadContext(ctx context.Context) (store.State, error) {
 		return store.State{}, nil
 	}
 	var state store.State
+	if err == nil {
+		err = checkOurs(found)
+	}
 	if err == nil {
 		state, err = s.decode(found.Data)
 	}
@@ -84,12 +92,15 @@ func (s *Store) LoadContext(ctx context.Context) (store.State, error) {
 
 // SaveContext replaces tls.crt and tls.key.
 func (s *Store) SaveContext(ctx context.Context, entry store.Entry) error {
-	return s.write(ctx, func(d data) error { return s.putEntry(d, entry) })
+	return s.write(ctx, func(next *corev1.Secret) error {
+		delete(next.Annotations, TakeOverAnnotation)
+		return s.putEntry(next.Data, entry)
+	})
 }
 
 // SavePendingContext replaces the pending request. Nil removes it.
 func (s *Store) SavePendingContext(ctx context.Context, pending *store.Pending) error {
-	return s.write(ctx, func(d data) error { return s.putPending(d, pending) })
+	return s.write(ctx, func(next *corev1.Secret) error { return s.putPending(next.Data, pending) })
 }
 
 // Load is [Store.LoadContext] without a context.
@@ -103,13 +114,13 @@ func (s *Store) SavePending(pending *store.Pending) error {
 	return s.SavePendingContext(context.Background(), pending)
 }
 
-func (s *Store) write(ctx context.Context, edit func(data) error) error {
+func (s *Store) write(ctx context.Context, edit func(*corev1.Secret) error) error {
 	defer s.lock()()
 	next := cmp.Or(s.seen.DeepCopy(), &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: s.config.Name}, Type: corev1.SecretTypeTLS})
 	if next.Data == nil {
 		next.Data = data{corev1.TLSCertKey: {}, corev1.TLSPrivateKeyKey: {}} // The type requires both.
 	}
-	err := edit(next.Data)
+	err := edit(next)
 	if err == nil && s.seen == nil {
 		next, err = s.config.Client.Create(ctx, next, metav1.CreateOptions{})
 	} else if err == nil {

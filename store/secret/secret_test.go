@@ -26,6 +26,7 @@ import (
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/internal/test/testrun"
 	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/store"
 	"github.com/certrotor/certrotor/store/secret"
 )
 
@@ -266,7 +267,9 @@ func TestReplicasWithOtherNamesDoNotFight(t *testing.T) {
 func TestKeyOfAnotherKindIsLeftAlone(t *testing.T) {
 	deploy(t, func(d *deployment) {
 		const block = "-----BEGIN TSS2 PRIVATE KEY-----\nAAAA\n-----END TSS2 PRIVATE KEY-----\n"
-		d.api.put(&corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: "hub"}, Data: map[string][]byte{"tls.key": []byte(block)}})
+		d.api.put(&corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: "hub"}, Data: map[string][]byte{
+			"tls.key": []byte(block), "certrotor-note": []byte(`# certrotor/v1 {"sha256":"00"}`),
+		}})
 		d.start(1, "hub")
 		time.Sleep(time.Minute)
 		d.change(func(a *api) {
@@ -275,4 +278,38 @@ func TestKeyOfAnotherKindIsLeftAlone(t *testing.T) {
 			}
 		})
 	})
+}
+
+func TestSomeoneElsesPairStaysUntilItIsGivenUp(t *testing.T) {
+	for _, replacesOurs := range []bool{false, true} {
+		deploy(t, func(d *deployment) {
+			theirs := testpki.NewCA("theirs")
+			d.api.put(&corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: "hub"}, Data: map[string][]byte{"tls.crt": nil, "tls.key": nil}})
+			if replacesOurs {
+				d.start(1, "hub")
+				d.wantAgreement(1)
+			}
+			d.edit(func(data map[string][]byte) { data["tls.crt"], data["tls.key"] = theirs.Cert, theirs.Key })
+			if !replacesOurs {
+				d.start(1, "hub")
+			}
+			for _, wait := range []time.Duration{time.Second, 2 * time.Hour} {
+				time.Sleep(wait)
+				d.change(func(a *api) {
+					if s := d.replicas[0].Status(); !errors.Is(s.StoreErr, store.ErrForeign) || !slices.Equal(a.object.Data["tls.key"], theirs.Key) {
+						d.t.Fatalf("their key is gone, or the status is: %s", s)
+					}
+				})
+			}
+			d.change(func(a *api) {
+				object := a.object.DeepCopy()
+				object.Annotations = map[string]string{secret.TakeOverAnnotation: "true"}
+				a.put(object)
+			})
+			time.Sleep(time.Minute)
+			if object := d.wantAgreement(len(d.cluster.Requests())); len(object.Annotations) > 0 || slices.Equal(object.Data["tls.key"], theirs.Key) {
+				d.t.Errorf("after the take-over it has their key, or the annotations %v", object.Annotations)
+			}
+		})
+	}
 }

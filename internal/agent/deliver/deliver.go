@@ -130,7 +130,7 @@ func (d *Delivery) write(pair *tls.Certificate) error {
 	}
 	// A manager serves a certificate that its store has refused so far.
 	stored, err := pemfile.LoadWith(d.config.Keys, d.config.CertFile)
-	if err == nil && !slices.ContainsFunc(stored.Certificates, pair.Leaf.Equal) {
+	if err == nil && (!slices.ContainsFunc(stored.Certificates, pair.Leaf.Equal) || len(stored.Certificates) < len(pair.Certificate)) {
 		return fmt.Errorf("%s does not hold it yet", d.config.CertFile)
 	}
 	return err

@@ -43,7 +43,7 @@ func (d *Delivery) keepHooked(ctx context.Context) {
 // It leaves out those that the marker records as done for this pair.
 func (d *Delivery) runHooks(ctx context.Context, pair *tls.Certificate, superseded <-chan struct{}) error {
 	hooks, facts := d.config.Hooks, d.facts(pair)
-	marks := progressMarks(hooks, facts)
+	marks := progressMarks(hooks, facts, pair.Certificate[1:])
 	done, _ := os.ReadFile(d.config.Marker)
 	for i := slices.Index(marks, string(done)) + 1; i < len(hooks); i++ {
 		if err := d.retryHook(ctx, hooks[i], facts, superseded); err != nil {
@@ -57,9 +57,9 @@ func (d *Delivery) runHooks(ctx context.Context, pair *tls.Certificate, supersed
 	return nil
 }
 
-// progressMarks returns, for each hook, a hash of the facts and of all hooks up to that one.
-func progressMarks(hooks []Hook, facts []string) (marks []string) {
-	work := fmt.Appendf(nil, "%q", facts)
+// progressMarks returns, for each hook, a hash of the facts, the intermediates and all hooks up to that one.
+func progressMarks(hooks []Hook, facts []string, intermediates [][]byte) (marks []string) {
+	work := append(fmt.Appendf(nil, "%q", facts), slices.Concat(intermediates...)...)
 	for _, hook := range hooks {
 		work = fmt.Appendf(work, " %q %q", hook.Name, hook.Detail)
 		marks = append(marks, fmt.Sprintf("%x", sha256.Sum256(work)))

@@ -162,7 +162,7 @@ func awaitingApproval(request *certv1.CertificateSigningRequest) Diagnosis {
 	case waiting != nil:
 		d.Detail += fmt.Sprintf("; the approver says: %s: %s", waiting.Reason, waiting.Message)
 		d.Cure = "fix what the approver names"
-	case proofErr == nil:
+	case !errors.Is(proofErr, hostkey.ErrNoProof):
 		d.Detail += "; check that certrotor approve --hosts runs"
 		d.Cure = "certrotor hosts list shows the command that admits a host without a pin"
 	case request.Spec.SignerName == certv1.KubeletServingSignerName:

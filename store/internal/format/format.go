@@ -28,6 +28,8 @@ type Note struct {
 	SHA256  string    `json:"sha256,omitempty"`
 	Request string    `json:"request,omitempty"`
 	Since   time.Time `json:"since,omitzero"`
+	// LifetimeLimit is in nanoseconds.
+	LifetimeLimit time.Duration `json:"lifetimeLimit,omitzero"`
 }
 
 // Line returns the note as one line of text.
