@@ -8,6 +8,7 @@ package agent
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"log/slog"
 	"sync"
@@ -27,6 +28,8 @@ type Agent struct {
 	entries latest.Value[[]*entry]
 	// node is the one that was opened last.
 	node atomic.Pointer[node.Node]
+	// cas are those that the node follows, or nil.
+	cas atomic.Pointer[[]*x509.Certificate]
 	// statusChanged changes soon after the status of any certificate.
 	statusChanged latest.Value[time.Time]
 
@@ -46,6 +49,7 @@ type Agent struct {
 // A Certificate or a Trust that cannot be opened, as in a folder that is not
 // mounted yet, is tried again by Run. New fails for it only if no other
 // certificate could be opened either, and there is no Trust or another process has its lock.
+// An entry whose files a kubelet still rotates waits, without a write, until that has ended.
 func New(config Config) (*Agent, error) {
 	if err := config.Validate(); err != nil {
 		return nil, err
@@ -58,6 +62,9 @@ func New(config Config) (*Agent, error) {
 		e := &entry{config: entryConfig}
 		entries = append(entries, e)
 		err := e.open(a)
+		if errors.Is(err, errSecondWriter) {
+			continue
+		}
 		firstErr = cmp.Or(firstErr, err)
 		switch entryConfig.(type) {
 		case Node, KeyPair:

@@ -119,6 +119,9 @@ func (c Certificate) openStore(a *Agent, p *parts) (manager.Store, error) {
 			return kube.Secrets().On(conn, c.Secret.Namespace)
 		})})
 	}
+	if err := yieldToKubelet(p, a.log, c.files()); err != nil {
+		return nil, err
+	}
 	files, err := store.Open(c.files())
 	if err != nil {
 		return nil, err

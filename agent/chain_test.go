@@ -1,15 +1,21 @@
 package agent_test
 
 import (
+	"bytes"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/agent/inspect"
+	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/store"
+	"github.com/certrotor/certrotor/trust"
 )
 
 func TestAnIntermediateThatExpiresFirstEndsTheCertificate(t *testing.T) {
@@ -34,6 +40,30 @@ func TestAnIntermediateThatExpiresFirstEndsTheCertificate(t *testing.T) {
 		}
 		if got := h.gauge("certificate_expiry_timestamp_seconds", "db"); got != float64(end.Unix()) {
 			t.Errorf("the expiry metric is %v, want %v", got, end.Unix())
+		}
+	}
+}
+
+func TestOnceDeliversTheChainThatTheFollowedBundleCompletes(t *testing.T) {
+	h := newHost(t, fake.Config{Decide: fake.ApproveAll})
+	root := testpki.NewCA("root")
+	intermediate := root.Intermediate("intermediate")
+	leaf := intermediate.Leaf(func(c *x509.Certificate) {
+		c.DNSNames, c.IPAddresses, c.Subject = []string{"db.test"}, nil, pkix.Name{}
+	})
+	testfiles.Write(h.path("pki/db-current.pem"), leaf.Cert, leaf.Key)
+	db := serving("db")
+	db.Output = agent.Output{Dir: h.path("out"), Commands: []string{"echo ran >>" + h.path("hook")}}
+	config := h.config(db)
+	config.Node.CAFrom = []trust.Source{trust.Source("file:" + h.path("bundle"))}
+	for runs, bundle := range [][]byte{root.Cert, slices.Concat(root.Cert, intermediate.Cert)} {
+		testfiles.Write(h.path("bundle"), h.cluster.CABundle(), bundle)
+		if err := h.once(t.Context(), config); err != nil {
+			t.Fatal(err)
+		}
+		chain := testpki.Must(pemfile.Load(h.path("out/tls.crt"))).Certificates
+		if ran := bytes.Count(testfiles.Read(h.path("hook")), []byte("ran")); len(chain) != runs+1 || !chain[0].Equal(leaf.TLS.Leaf) || ran != runs+1 {
+			t.Errorf("run %d left %d certificates, after %d hooks", runs+1, len(chain), ran)
 		}
 	}
 }

@@ -77,6 +77,11 @@ func (e *entry) open(a *Agent) error {
 		return err
 	}
 	e.parts.Store(p)
+	if cas := a.cas.Load(); cas != nil {
+		for _, c := range p.certificates {
+			c.manager.SetCAs(*cas)
+		}
+	}
 	a.noteStatusChange()
 	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/metrics"
 	"github.com/certrotor/certrotor/node"
@@ -34,7 +35,7 @@ func (n Node) openFleet(a *Agent, p *parts, host *node.Node) error {
 		if err != nil {
 			return err
 		}
-		config.CAs, p.tasks = syncer, append(p.tasks, syncer.Run)
+		config.CAs, config.OnCAs, p.tasks = syncer, a.setCAs, append(p.tasks, syncer.Run)
 		p.metrics = append(p.metrics, func(string) prometheus.Collector { return labelled(caFromName, metrics.Trust(syncer.Status)) })
 	}
 	member := fleet.NewMember(config)
@@ -43,6 +44,15 @@ func (n Node) openFleet(a *Agent, p *parts, host *node.Node) error {
 		c.problems = append(c.problems, member.CAErr)
 	}
 	return nil
+}
+
+// setCAs lets every certificate complete its chain from the bundle that the node follows.
+func (a *Agent) setCAs(bundle []byte) {
+	contents, _ := pemfile.ParseBundle(bundle)
+	a.cas.Store(&contents.Certificates)
+	for c := range a.certificates() {
+		c.manager.SetCAs(contents.Certificates)
+	}
 }
 
 func (a *Agent) managers() map[string]*manager.Manager {

@@ -2,75 +2,94 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
-	"sync/atomic"
+	"slices"
 	"time"
 
 	"github.com/certrotor/certrotor/internal/agent/kubelet"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
+	"github.com/certrotor/certrotor/node"
 	"github.com/certrotor/certrotor/store"
 )
 
-const kubeletPoll = time.Minute
+const kubeletPoll = 10 * time.Second
 
-// watchForKubelet names a kubelet that rotates the certificates in p, which are the node's.
-func watchForKubelet(p *parts, dir string, log *slog.Logger) {
-	var rival atomic.Pointer[kubelet.Kubelet]
-	rival.Store(new(kubelet.Kubelet))
-	var carriesOn bool
-	for _, c := range p.certificates {
-		carriesOn = carriesOn || c.manager.Status().Certificate != nil
-		c.problems = append(c.problems, func() error {
-			// Settings alone may be those of a kubelet that no longer runs, so they only reach the log.
-			if k := rival.Load(); k.PID != 0 {
-				return secondWriter(*k, c)
+var errSecondWriter = errors.New("the two would overwrite each other")
+
+// yieldToKubelet keeps an entry from opening, and stops it, while a kubelet rotates one of its stores.
+func yieldToKubelet(p *parts, log *slog.Logger, stores ...store.Config) error {
+	stores = slices.DeleteFunc(stores, func(files store.Config) bool {
+		return files.Prefix != node.ClientPrefix && files.Prefix != node.ServingPrefix
+	})
+	if len(stores) == 0 {
+		return nil
+	}
+	warnings := make([]retry.Fault, len(stores))
+	check := func() (refusal error) {
+		k := kubelet.Using(stores[0].Dir)
+		for i, files := range stores {
+			err := secondWriter(k, files)
+			// Settings alone may be those of a kubelet that no longer runs, and a certificate of ours bears that out.
+			if err != nil && (k.PID != 0 || writerOf(files) != thisProgram) {
+				refusal, err = errors.Join(refusal, err), nil
 			}
-			return nil
-		})
+			warnings[i].Set(err, func() {
+				if err != nil {
+					log.Warn("the certificate may get a second writer", "error", err)
+				}
+			})
+		}
+		return refusal
+	}
+	if err := check(); err != nil {
+		return err
+	}
+	for _, files := range stores {
+		if writerOf(files) == anotherProgram {
+			log.Warn("taking over a certificate that another program wrote; if that is a kubelet, its own rotation must be off", "file", files.CurrentPath())
+		}
 	}
 	p.tasks = append(p.tasks, func(ctx context.Context) error {
-		if carriesOn {
-			warnOfTakeover(p.certificates, log)
-		} else {
-			wallclock.Sleep(ctx, time.Second) // A bootstrap comes first.
-		}
-		faults := make([]retry.Fault, len(p.certificates))
-		for ctx.Err() == nil {
-			rival.Store(new(kubelet.Using(dir)))
-			for i, c := range p.certificates {
-				err := secondWriter(*rival.Load(), c)
-				faults[i].Set(err, func() {
-					if err != nil {
-						log.Warn("the certificate has a second writer", "certificate", c.name, "error", err)
-					}
-				})
+		for wallclock.Sleep(ctx, kubeletPoll) {
+			if err := check(); err != nil {
+				return err
 			}
-			wallclock.Sleep(ctx, kubeletPoll)
 		}
 		return nil
 	})
+	return nil
 }
 
-func secondWriter(k kubelet.Kubelet, c *certificate) error {
+func secondWriter(k kubelet.Kubelet, files store.Config) error {
 	setting, rotates := "rotateCertificates", k.RotatesClient
-	if c.name == servingName {
+	if files.Prefix == node.ServingPrefix {
 		setting, rotates = "serverTLSBootstrap", k.RotatesServing
 	}
 	if !rotates {
 		return nil
 	}
-	return fmt.Errorf("%s also rotates %s, so the two overwrite each other; set %s: false for the kubelet and restart it, or give the agent another folder",
-		k, c.files.CurrentPath(), setting)
+	return fmt.Errorf("%s also rotates %s, so %w; set %s: false for the kubelet and restart it, or give the agent another folder",
+		k, files.CurrentPath(), errSecondWriter, setting)
 }
 
-// warnOfTakeover covers a kubelet of which neither the process nor the settings can be seen.
-func warnOfTakeover(certificates []*certificate, log *slog.Logger) {
-	for _, c := range certificates {
-		if state, _ := store.Read(c.files); state.Current != nil && state.Current.Received.IsZero() {
-			log.Warn("taking over a certificate that another program wrote; if that is a kubelet, its own rotation must be off",
-				"certificate", c.name, "file", c.files.CurrentPath())
-		}
+type writer int
+
+const (
+	nobody writer = iota
+	thisProgram
+	anotherProgram
+)
+
+// writerOf says who wrote a store's current certificate.
+func writerOf(files store.Config) writer {
+	switch state, _ := store.Read(files); {
+	case state.Current == nil:
+		return nobody
+	case state.Current.Received.IsZero():
+		return anotherProgram
 	}
+	return thisProgram
 }

@@ -46,6 +46,16 @@ func (n Node) files(prefix string) store.Config {
 	return store.Config{Dir: n.Dir, Prefix: prefix, Keys: n.Keys}
 }
 
+func (n Node) stores() (all []store.Config) {
+	if !n.NoClient {
+		all = append(all, n.files(node.ClientPrefix))
+	}
+	if !n.NoServing {
+		all = append(all, n.files(node.ServingPrefix))
+	}
+	return all
+}
+
 func (n Node) validate() error {
 	if n.NoServing && n.Output.Serve != "" {
 		return errors.New("there is no serving certificate to serve")
@@ -69,6 +79,9 @@ func (n Node) claims() []string {
 
 func (n Node) open(a *Agent, p *parts) error {
 	n.Logger = cmp.Or(n.Logger, a.log)
+	if err := yieldToKubelet(p, n.Logger, n.stores()...); err != nil {
+		return err
+	}
 	host, err := node.New(n.Config)
 	if err != nil {
 		return err
@@ -85,7 +98,6 @@ func (n Node) open(a *Agent, p *parts) error {
 	}
 	keep(servingName, node.ServingPrefix, host.Serving())
 	keep(clientName, node.ClientPrefix, host.Client())
-	watchForKubelet(p, n.Dir, n.Logger)
 	if err := n.openFleet(a, p, host); err != nil {
 		return err
 	}

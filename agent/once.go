@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/manager"
@@ -22,6 +23,12 @@ const cleanerAdvice = "the cluster deletes a request an hour after its approval,
 // valid, and only due or unconfirmed, is then a warning and no error: an API
 // outage must not keep a program from starting.
 func (a *Agent) Once(ctx context.Context) error {
+	for _, e := range *a.entries.Load() {
+		if e.parts.Load() == nil && errors.Is(e.notOpen(), errSecondWriter) {
+			a.Close()
+			return e.notOpen()
+		}
+	}
 	runCtx, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
 	ended := make(chan error, 1)
@@ -56,7 +63,7 @@ type progress struct {
 
 func (a *Agent) progress() (all progress) {
 	for _, e := range *a.entries.Load() {
-		one := e.progress()
+		one := e.progress(a)
 		all.required = errors.Join(all.required, a.attribute(e, one.required))
 		all.preferred = errors.Join(all.preferred, a.attribute(e, one.preferred))
 		all.failed = errors.Join(all.failed, a.attribute(e, one.failed))
@@ -65,7 +72,7 @@ func (a *Agent) progress() (all progress) {
 	return all
 }
 
-func (e *entry) progress() progress {
+func (e *entry) progress(a *Agent) progress {
 	p := e.parts.Load()
 	if p == nil {
 		return progress{required: e.notOpen()}
@@ -82,6 +89,9 @@ func (e *entry) progress() progress {
 		// The manager's own check of a stored key may not have ended yet.
 		if pair := c.manager.Current(); pair != nil && state.required == nil {
 			state.required = keys.Check(pair.PrivateKey)
+			if cas := a.cas.Load(); cas != nil && chain.Complete(pair, *cas, time.Now()) != pair {
+				state.preferred = cmp.Or(state.preferred, fmt.Errorf("%s: its chain lacks an intermediate", c.files.Prefix))
+			}
 		}
 		state.awaitsAnswer = state.awaitsAnswer || s.State == manager.Requesting && s.Stage != ""
 	}

@@ -60,6 +60,8 @@ func (o Output) validate(provider keys.Provider) error {
 	switch {
 	case o.Dir != "" && provider != nil:
 		return errors.New("a key in a TPM or another key provider cannot be copied to an output folder; drop one of the two")
+	case o.Mode&0o002 != 0:
+		return fmt.Errorf("the mode %#o would let everyone replace the key; write it in octal, like 0o640", uint32(o.Mode))
 	case o.HookTimeout < 0 || o.HookRetries != nil && *o.HookRetries < 0:
 		return errors.New("the hooks' time limit and retries cannot be negative")
 	case o.ClientCAFile != "" && o.Serve == "":

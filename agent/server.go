@@ -12,7 +12,7 @@ import (
 )
 
 func (o Output) validateAddress() error {
-	if _, _, err := net.SplitHostPort(o.Serve); err != nil && o.Serve != "" {
+	if _, err := httpserver.ParseAddress(o.Serve); err != nil && o.Serve != "" {
 		return badAddress(err)
 	}
 	return nil

@@ -17,6 +17,8 @@ import (
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
+const defaultCertDir = "/var/lib/kubelet/pki"
+
 // A Kubelet is the settings of one that uses the folder.
 type Kubelet struct {
 	// PID is zero if the process cannot be seen, and the settings come from the file alone.
@@ -36,7 +38,8 @@ func (k Kubelet) String() string {
 }
 
 // Using returns the kubelet whose --cert-dir is dir. Where no such process can be seen, it
-// goes by the config.yaml that kubeadm puts beside the folder. The zero Kubelet means none.
+// goes by the config.yaml that kubeadm puts beside the folder, and by the drop-ins of docs/kubelet.md.
+// The zero Kubelet means none.
 func Using(dir string) Kubelet {
 	processes, _ := os.ReadDir("/proc")
 	for _, process := range processes {
@@ -49,6 +52,9 @@ func Using(dir string) Kubelet {
 	dir, _ = filepath.Abs(dir)
 	k := Kubelet{ConfigFile: filepath.Join(filepath.Dir(dir), "config.yaml"), Kubeconfig: "/etc/kubernetes/kubelet.conf"}
 	k.read(k.ConfigFile)
+	if dir == defaultCertDir {
+		k.readDropIns("/etc/kubernetes/kubelet.conf.d")
+	}
 	if filepath.Base(dir) != "pki" || !k.RotatesClient && !k.RotatesServing {
 		return Kubelet{}
 	}
@@ -67,7 +73,7 @@ func inProcess(pid int, dir string) (k Kubelet, found bool) {
 	flags := pflag.NewFlagSet("kubelet", pflag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	flags.ParseErrorsAllowlist.UnknownFlags = true
-	certDir, dropIns := flags.String("cert-dir", "/var/lib/kubelet/pki", ""), flags.String("config-dir", "", "")
+	certDir, dropIns := flags.String("cert-dir", defaultCertDir, ""), flags.String("config-dir", "", "")
 	flags.StringVar(&k.ConfigFile, "config", "", "")
 	flags.StringVar(&k.Kubeconfig, "kubeconfig", "", "")
 	flags.BoolVar(&k.RotatesClient, "rotate-certificates", false, "")
@@ -77,10 +83,7 @@ func inProcess(pid int, dir string) (k Kubelet, found bool) {
 	}
 	k.read(seenBy(proc, k.ConfigFile))
 	if *dropIns != "" {
-		files, _ := filepath.Glob(filepath.Join(seenBy(proc, *dropIns), "*.conf"))
-		for _, file := range files {
-			k.read(file)
-		}
+		k.readDropIns(seenBy(proc, *dropIns))
 	}
 	_ = flags.Parse(args) // Flags beat the files.
 	k.PID, k.Kubeconfig = pid, seenBy(proc, k.Kubeconfig)
@@ -97,6 +100,13 @@ func seenBy(proc, path string) string {
 		return path
 	}
 	return base + path
+}
+
+func (k *Kubelet) readDropIns(dir string) {
+	files, _ := filepath.Glob(filepath.Join(dir, "*.conf"))
+	for _, file := range files {
+		k.read(file)
+	}
 }
 
 // read keeps the settings that the file does not have.
