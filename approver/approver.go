@@ -58,8 +58,20 @@ func (a *Approver) Run(ctx context.Context) error {
 	}
 	defer a.running.Store(false)
 	defer a.stats.stop()
+	a.warnOfLifetimeLimit()
 	newLoop(a).run(ctx)
 	return nil
+}
+
+func (a *Approver) warnOfLifetimeLimit() {
+	if a.config.MaxLifetime == 0 {
+		return
+	}
+	a.config.Logger.Warn("a CSR that names no lifetime is denied; certrotor agents ask again with the limit, but a kubelet cannot, "+
+		"so name each kubelet in --max-lifetime-exempt", "limit", a.config.MaxLifetime, "exempt", a.config.MaxLifetimeExempt)
+	if a.config.Hosts == nil {
+		a.config.Logger.Warn("the limit covers serving certificates only; without --hosts, kube-controller-manager approves the client certificates")
+	}
 }
 
 // Status returns a snapshot. It is safe to call at any time, from any goroutine.

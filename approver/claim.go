@@ -8,6 +8,7 @@ import (
 
 	certv1 "k8s.io/api/certificates/v1"
 
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/names"
 )
 
@@ -57,13 +58,15 @@ func checkUsages(usages []certv1.KeyUsage, purpose certv1.KeyUsage) *verdict {
 	return nil
 }
 
-func (p *policy) checkLifetime(seconds *int32) *verdict {
-	if seconds == nil {
+func (p *policy) checkLifetime(node string, seconds *int32) *verdict {
+	if seconds == nil && p.mayOmitLifetime.has(node) {
 		return nil
+	} else if seconds == nil {
+		return denial(wrongLifetime, "the CSR names no lifetime, so the signer would choose one; "+
+			csrobject.LifetimeAdvice(p.maxLifetime)+", or name a kubelet in --max-lifetime-exempt")
 	}
 	if lifetime := time.Duration(*seconds) * time.Second; lifetime < minLifetime || lifetime > p.maxLifetime {
-		return denial(wrongLifetime, fmt.Sprintf("the request is for %v; ask for %v to %v, or change --max-lifetime",
-			lifetime, minLifetime, p.maxLifetime))
+		return denial(wrongLifetime, fmt.Sprintf("the CSR is for %v; %s, or change --max-lifetime", lifetime, csrobject.LifetimeAdvice(p.maxLifetime)))
 	}
 	return nil
 }

@@ -28,6 +28,8 @@ type hostClaim struct {
 	cluster     string
 	// The requester may be the node itself, or hold a bootstrap token.
 	isSelf, isBootstrapper bool
+	// presented is the ID of the certificate with which the node itself filed the CSR, if the API server tells.
+	presented string
 }
 
 func (p *policy) inspectClient(object *certv1.CertificateSigningRequest) claim {
@@ -46,6 +48,9 @@ func (p *policy) inspectClient(object *certv1.CertificateSigningRequest) claim {
 		isSelf:         spec.Username == user && slices.Contains(spec.Groups, nodesGroup),
 		isBootstrapper: slices.Contains(spec.Groups, "system:bootstrappers"),
 	}
+	if host.isSelf {
+		host.presented = pin.Presented(object)
+	}
 	proof, proofFault := checkProof(object)
 	if proof.Key != nil {
 		host.key, host.fingerprint, host.cluster = proof.Key, ssh.FingerprintSHA256(proof.Key), proof.Cluster
@@ -53,7 +58,7 @@ func (p *policy) inspectClient(object *certv1.CertificateSigningRequest) claim {
 	return claim{node: node, host: host, fault: cmp.Or(
 		checkSubject(request),
 		checkUsages(spec.Usages, certv1.UsageClientAuth),
-		p.checkLifetime(spec.ExpirationSeconds),
+		p.checkLifetime(node, spec.ExpirationSeconds),
 		checkExtensions(request, certv1.UsageClientAuth),
 		proofFault,
 	)}
@@ -75,42 +80,57 @@ func checkProof(object *certv1.CertificateSigningRequest) (hostkey.Proof, *verdi
 // judgeClient gives the verdict on a sound claim to be a node.
 func (p *policy) judgeClient(node string, host *hostClaim, cluster *inventory) *verdict {
 	pinned, hasPin := cluster.pins[node]
-	revocation, isRevoked := cluster.revoked[node]
-	admit := func(replace bool) string {
-		return "if the host's own key is " + host.fingerprint + ", admit it with: " + pin.AddCommand(node, host.fingerprint, replace)
-	}
+	revokedWith, keyIsRevoked := cluster.revokedKeys[host.fingerprint]
 	switch {
 	case host.key != nil && host.cluster != cluster.id:
 		return denial(wrongCluster, "the proof is for the cluster "+quote(host.cluster)+", and this is "+quote(cluster.id)+"; give the host this cluster's kubeconfig")
-	case isRevoked && (host.key == nil || slices.Contains(revocation.Fingerprints, host.fingerprint)):
+	case keyIsRevoked:
+		return denial(hostRevoked, "the key "+host.fingerprint+" was revoked with host "+quote(revokedWith))
+	case cluster.revoked.Blocks(node) && host.key == nil:
 		return revokedVerdict(node)
-	case isRevoked:
-		return waiting(hostRevoked, "", "host "+node+" is revoked, and this is another key; "+admit(true))
-	case hasPin && pinned.Err != nil:
+	case cluster.revoked.Blocks(node):
+		return waiting(hostRevoked, "", "host "+node+" is revoked, and this is another key; "+host.admitAdvice(node, true))
+	case cluster.revoked.Reuses(node) && !p.listsSuccessors:
+		return waiting(hostRevoked, "", "the name "+node+" had an earlier host, so a certificate could not write; give the approver Hosts.Roles")
+	case !hasPin:
+		return p.judgeUnpinned(node, host, cluster)
+	case pinned.Err != nil:
 		return waiting(pinUnreadable, "", "the pin of host "+node+" cannot be read: "+pinned.Err.Error())
-	case hasPin && host.key == nil:
-		return denial(proofMissing, "host "+node+" is pinned, and the request has no proof; run its agent with --host-key")
-	case hasPin && !slices.Contains(pinned.Fingerprints, host.fingerprint):
-		return waiting(hostKeyMismatch, "", "host "+node+" is pinned to another key; "+admit(true))
-	case hasPin:
-		return approval(hostKeyPinned, "host "+node+" proved its pinned key "+host.fingerprint)
 	case host.key == nil:
-		return p.judgeWithoutProof(node, host)
-	case !p.firstUse || cluster.has(node) && !host.isSelf:
-		return waiting(hostNotPinned, "", "host "+node+" has no pin; "+admit(false))
-	case cmp.Or(cluster.keyHolders[host.fingerprint], node) != node:
-		return waiting(hostKeyInUse, "", "the key "+host.fingerprint+" is pinned for host "+cluster.keyHolders[host.fingerprint]+
-			", so either could pose as the other; give host "+node+" a key of its own")
+		return denial(proofMissing, "host "+node+" is pinned, and the request has no proof; run its agent with --host-key")
+	case !slices.Contains(pinned.Fingerprints, host.fingerprint):
+		return waiting(hostKeyMismatch, "", "host "+node+" is pinned to another key; "+host.admitAdvice(node, true))
 	}
-	return &verdict{pinKey, cause{reason: firstUse}, "host " + node + " is the first to prove a key for its name: " + host.fingerprint}
+	return approval(hostKeyPinned, "host "+node+" proved its pinned key "+host.fingerprint)
 }
 
-// judgeWithoutProof does for chosen names what kube-controller-manager does for all.
-func (p *policy) judgeWithoutProof(node string, host *hostClaim) *verdict {
-	if p.plainKubelets != nil && p.plainKubelets.MatchString(node) && (host.isSelf || host.isBootstrapper) {
-		return approval(plainKubelet, node+" has no pin, matches --plain-kubelets, and asks as itself or with a bootstrap token")
+func (p *policy) judgeUnpinned(node string, host *hostClaim, cluster *inventory) *verdict {
+	exists, isPlain := cluster.has(node), p.plainKubelets.has(node)
+	mayPin := host.key != nil && p.firstUse && (host.isSelf || !exists)
+	holder := cmp.Or(cluster.keyHolders[host.fingerprint], node)
+	switch {
+	case mayPin && holder == node:
+		return &verdict{pinKey, cause{reason: firstUse}, "host " + node + " is the first to prove a key for its name: " + host.fingerprint}
+	case host.isSelf && isPlain:
+		return approval(plainKubelet, node+" has no pin, matches --plain-kubelets, and asks as itself")
+	case host.isSelf && exists && !p.requireKeys:
+		return approval(selfRenewal, "Node "+node+" has no pin, and renews its own certificate")
+	case mayPin:
+		return waiting(hostKeyInUse, "", "the key "+host.fingerprint+" is pinned for host "+holder+
+			", so either could pose as the other; give host "+node+" a key of its own")
+	case host.key != nil:
+		return waiting(hostNotPinned, "", "host "+node+" has no pin; "+host.admitAdvice(node, false))
+	case !host.isBootstrapper || !isPlain:
+		return waiting(proofMissing, "", "the request for "+node+" has no proof; run its agent with --host-key, or name it in --plain-kubelets")
+	case cluster.nodes[node].ready || exists && p.firstUse:
+		// Under --first-use, the token's holder would go on to pin a key of its own.
+		return waiting(nodeExists, "", "a bootstrap token asks to become Node "+node+", which may still be running; if it is not, delete that Node")
 	}
-	return waiting(proofMissing, "", "the request for "+node+" has no proof; run its agent with --host-key, or name it in --plain-kubelets")
+	return approval(plainKubelet, node+" has no pin, matches --plain-kubelets, and asks with a bootstrap token")
+}
+
+func (h *hostClaim) admitAdvice(node string, replace bool) string {
+	return "if the host's own key is " + h.fingerprint + ", admit it with: " + pin.AddCommand(node, h.fingerprint, replace)
 }
 
 func revokedVerdict(node string) *verdict {

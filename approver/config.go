@@ -37,12 +37,17 @@ type Config struct {
 	// each DNS name, in any letter case and without a final dot. In them, {node}
 	// is the node's name taken literally. Empty means {node}.
 	AllowDNS []string
-	// Reserved holds further IPs and DNS names that are never approved, such as
-	// those of a load balancer in front of the API server.
+	// Reserved holds further IPs and DNS names that are never approved. Those in the
+	// certificate that the API server shows to the clients above need no entry: only
+	// a Node with the label node-role.kubernetes.io/control-plane gets them.
 	Reserved []string
-	// MaxLifetime bounds the lifetime that a request may ask for. A request that
-	// asks for none, as a kubelet's does, gets the signer's. Zero means [DefaultMaxLifetime].
+	// MaxLifetime bounds the lifetime of what is approved, so a CSR that names none is
+	// denied. A manager then asks again with this lifetime, and a kubelet cannot. Zero
+	// allows up to [DefaultMaxLifetime], and leaves a CSR that names none to the signer.
 	MaxLifetime time.Duration
+	// MaxLifetimeExempt is a regular expression for the whole names of nodes whose
+	// CSRs may name no lifetime. Empty means none.
+	MaxLifetimeExempt string
 	// Resolver, if set, makes a request wait until each DNS name in it resolves
 	// only to IPs that the node could have approved.
 	Resolver Resolver

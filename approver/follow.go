@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -28,14 +29,22 @@ type mirror[T listwatch.Object] struct {
 func follow[T listwatch.Object, L listwatch.List](ctx context.Context, l *loop, stream listwatch.Stream[T, L], m mirror[T]) {
 	l.startSource(ctx, errListing(m.kind), func(setErr func(error)) {
 		var listed map[string]bool
+		var currentSince time.Time
+		var gap error
 		for event, err := range stream.Events(ctx) {
 			switch {
 			case err != nil:
 				setErr(l.warnOfRead(m.kind, err))
 			case event.Kind == listwatch.Current:
+				currentSince = time.Now()
 				setErr(nil)
 			case event.Kind == listwatch.Interrupted:
-				setErr(newInterruption(m.kind))
+				// A watch that ends as soon as it is open continues the same gap.
+				if gap == nil || !currentSince.IsZero() && time.Since(currentSince) >= renewalTime {
+					gap = newInterruption(m.kind)
+				}
+				currentSince = time.Time{}
+				setErr(gap)
 			case event.Kind == listwatch.Listing:
 				listed = map[string]bool{}
 				setErr(errListing(m.kind))
@@ -69,10 +78,10 @@ func (l *loop) followNodes(ctx context.Context) {
 	follow(ctx, l, listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: l.config.Nodes}, mirror[*corev1.Node]{
 		kind: "Nodes",
 		digest: func(node *corev1.Node) func() {
-			name, addresses := node.Name, statusAddresses(node)
-			return func() { l.backlog.wake(l.cluster.put(name, addresses)...) }
+			name, summary := node.Name, summarize(node)
+			return func() { l.backlog.wake(l.cluster.put(name, summary)...) }
 		},
-		names:  func() []string { return slices.Collect(maps.Keys(l.cluster.addresses)) },
+		names:  func() []string { return slices.Collect(maps.Keys(l.cluster.nodes)) },
 		remove: func(name string) { l.backlog.wake(l.cluster.remove(name)...) },
 	})
 }
@@ -92,10 +101,10 @@ func (l *loop) followRequests(ctx context.Context, signer string) {
 				r := l.policy.newRequest(object)
 				return func() { l.admit(r) }
 			}
-			name, outcome := object.Name, outcomeOf(object)
+			name, observe := object.Name, l.digestIssuance(object)
 			return func() {
 				remove(name)
-				l.observe(outcome)
+				observe()
 			}
 		},
 		names: func() (names []string) {

@@ -61,7 +61,7 @@ func (s hostScene) pinOf(node string) pin.Pin {
 }
 
 func (s hostScene) revoke(node string, key crypto.Signer) {
-	value := testpki.Must(pin.Revocation{Fingerprints: []string{fingerprint(key)}}.Encode())
+	value := pin.Revocation{Fingerprints: []string{fingerprint(key)}}.Encode()
 	secret := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: pin.RevocationsName}, Data: map[string][]byte{node: value}}
 	testpki.Must(s.core.CoreV1().Secrets(pin.Namespace).Create(s.t.Context(), secret, metav1.CreateOptions{}))
 }

@@ -7,17 +7,20 @@ import (
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
+	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	clienttesting "k8s.io/client-go/testing"
 
+	"github.com/certrotor/certrotor/approver"
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func TestRulesForClientRequests(t *testing.T) {
-	own, other := testpki.NewKey(), testpki.NewKey()
+	own, other, stolen := testpki.NewKey(), testpki.NewKey(), testpki.NewKey()
 	for name, test := range map[string]struct {
 		node string
 		edit func(*hostDraft)
@@ -41,7 +44,8 @@ func TestRulesForClientRequests(t *testing.T) {
 		"no pin":                {"new", func(*hostDraft) {}, "Waiting HostNotPinned"},
 		"no pin and no proof":   {"new", func(d *hostDraft) { d.hostKey = nil; d.withToken() }, "Waiting ProofMissing"},
 		"a later format":        {"future", func(*hostDraft) {}, "Waiting PinUnreadable"},
-		"a revoked key":         {"plain-revoked", func(*hostDraft) {}, "Denied HostRevoked"},
+		"a revoked key":         {"plain-revoked", func(d *hostDraft) { d.hostKey = stolen }, "Denied HostRevoked"},
+		"it, for another name":  {"new", func(d *hostDraft) { d.hostKey = stolen }, "Denied HostRevoked"},
 		"a revoked name":        {"plain-revoked", func(d *hostDraft) { d.hostKey = other }, "Waiting HostRevoked"},
 		"a revoked kubelet":     {"plain-revoked", func(d *hostDraft) { d.hostKey = nil; d.withToken() }, "Denied HostRevoked"},
 		"a kubelet's token":     {"plain-1", func(d *hostDraft) { d.hostKey = nil; d.withToken() }, "Approved PlainKubelet"},
@@ -57,8 +61,8 @@ func TestRulesForClientRequests(t *testing.T) {
 				s.config.Hosts.PlainKubelets = `plain-\w+`
 				s.pin("pinned", own)
 				s.pin("plain-pinned", other)
-				s.pin("plain-revoked", own)
-				s.revoke("plain-revoked", own)
+				s.pin("plain-revoked", stolen)
+				s.revoke("plain-revoked", stolen)
 				future := pin.New("future", public(own))
 				future.Labels[pin.Label] = "v2"
 				s.putPin(future)
@@ -69,6 +73,91 @@ func TestRulesForClientRequests(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestWhoMayBecomeANodeThatHasNoPin(t *testing.T) {
+	const absent, notReady, ready = "absent", "not ready", "ready"
+	self := func(d *hostDraft) { d.asNode("node-1") }
+	for _, test := range []struct {
+		hosts     approver.Hosts
+		node      string
+		requester func(*hostDraft)
+		proof     bool
+		want      string
+	}{
+		{approver.Hosts{}, ready, self, false, "Approved SelfRenewal"},
+		{approver.Hosts{}, notReady, self, true, "Approved SelfRenewal"},
+		{approver.Hosts{}, absent, self, false, "Waiting ProofMissing"},
+		{approver.Hosts{}, ready, (*hostDraft).withToken, false, "Waiting ProofMissing"},
+		{approver.Hosts{}, ready, func(d *hostDraft) { d.asNode("node-2") }, false, "Waiting ProofMissing"},
+		{approver.Hosts{RequireKeys: true}, ready, self, false, "Waiting ProofMissing"},
+		{approver.Hosts{RequireKeys: true}, ready, self, true, "Waiting HostNotPinned"},
+		{approver.Hosts{RequireKeys: true, PlainKubelets: ".*"}, ready, self, false, "Approved PlainKubelet"},
+		{approver.Hosts{PlainKubelets: ".*"}, notReady, (*hostDraft).withToken, false, "Approved PlainKubelet"},
+		{approver.Hosts{PlainKubelets: ".*"}, ready, (*hostDraft).withToken, false, "Waiting NodeExists"},
+		{approver.Hosts{PlainKubelets: ".*", FirstUse: true}, absent, (*hostDraft).withToken, false, "Approved PlainKubelet"},
+		{approver.Hosts{PlainKubelets: ".*", FirstUse: true}, notReady, (*hostDraft).withToken, false, "Waiting NodeExists"},
+		{approver.Hosts{PlainKubelets: ".*", FirstUse: true}, notReady, (*hostDraft).withToken, true, "Waiting HostNotPinned"},
+	} {
+		inScene(t, func(plain *scene) {
+			s := plain.withHosts()
+			h := s.config.Hosts
+			h.RequireKeys, h.PlainKubelets, h.FirstUse = test.hosts.RequireKeys, test.hosts.PlainKubelets, test.hosts.FirstUse
+			if status, exists := map[string]corev1.ConditionStatus{notReady: "Unknown", ready: "True"}[test.node]; exists {
+				s.SetNode(&corev1.Node{
+					ObjectMeta: metav1.ObjectMeta{Name: "node-1"},
+					Status:     corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: status}}},
+				})
+			}
+			s.start()
+			d := s.newHostDraft("node-1", nil)
+			if test.requester(d); test.proof {
+				d.hostKey = testpki.NewKey()
+			}
+			s.wantOutcome(s.file(d), test.want)
+		})
+	}
+}
+
+func TestOnlyNewCertificatesAreListedForAReusedName(t *testing.T) {
+	inScene(t, func(plain *scene) {
+		s, key, ctx := plain.withHosts(), testpki.NewKey(), t.Context()
+		s.Configure(fake.Config{})
+		s.pin("node-1", key)
+		s.pin("node-2", key)
+		freed := pin.Revocation{Earlier: new(pin.EarlierHosts), Free: true}.Encode()
+		secret := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: pin.RevocationsName}, Data: map[string][]byte{"node-1": freed}}
+		testpki.Must(s.core.CoreV1().Secrets(pin.Namespace).Create(ctx, secret, metav1.CreateOptions{}))
+		s.start()
+		early := s.enrol("node-1", key)
+		s.wantOutcome(early, "Waiting HostRevoked")
+
+		roles := s.core.RbacV1().Roles(pin.Namespace)
+		s.config.Hosts = new(*s.config.Hosts)
+		s.config.Hosts.Roles = roles
+		s.start()
+		s.want(early, admitted)
+		s.wantLog("certrotor hosts enforce", 1)
+		// This is what the next revocation does while the approver still has the certificate in mind.
+		s.must(s.Delete(early))
+		testpki.Must(roles.Create(ctx, &rbacv1.Role{ObjectMeta: metav1.ObjectMeta{Name: pin.SuccessorsName}}, metav1.CreateOptions{}))
+		pass(time.Minute)
+		s.want(s.enrol("node-2", key), admitted)
+		if rules := testpki.Must(roles.Get(ctx, pin.SuccessorsName, metav1.GetOptions{})).Rules; len(rules) > 0 {
+			t.Fatalf("the Role has %v", rules)
+		}
+		var ids []string
+		for range 6 {
+			pass(time.Second)
+			name := s.enrol("node-1", key)
+			s.want(name, admitted)
+			issued, _ := pin.Issued(testpki.Must(s.CSRs().Get(ctx, name, metav1.GetOptions{})))
+			ids = append(ids, issued.ID)
+		}
+		if rules := testpki.Must(roles.Get(ctx, pin.SuccessorsName, metav1.GetOptions{})).Rules; len(rules) != 1 || !slices.Equal(rules[0].ResourceNames, ids[2:]) {
+			t.Errorf("the Role has %v, want the last four of %v", rules, ids)
+		}
+	})
 }
 
 func TestACopiedProofIsWorthNothing(t *testing.T) {

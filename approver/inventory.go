@@ -11,19 +11,36 @@ import (
 	"github.com/certrotor/certrotor/internal/names"
 )
 
+// NodeRestriction keeps a kubelet from giving its Node either label.
+const (
+	controlPlaneLabel = "node-role.kubernetes.io/control-plane"
+	masterLabel       = "node-role.kubernetes.io/master"
+)
+
 // An inventory is all that a verdict needs of the cluster: who lists which address, and who has which key.
 type inventory struct {
-	addresses map[string][]names.Address
-	// listers nearly always has one node for an address, where a set would take ten times the memory.
-	listers map[names.Address][]string
-	// serviceIPs only grows: running pods go on using a former Service IP.
-	serviceIPs []netip.Addr
+	nodes map[string]nodeSummary
+	// nodesByAddress nearly always has one node for an address, where a set would take ten times the memory.
+	nodesByAddress map[names.Address][]string
+	// serviceIPs and apiServerNames only grow, since clients go on using a former address.
+	serviceIPs     []netip.Addr
+	apiServerNames map[names.Address]bool
 
 	id      string
 	pins    map[string]storedPin
-	revoked map[string]pin.Revocation
+	revoked pin.Revocations
 	// keyHolders has a host for each pinned fingerprint, and for each that is being pinned.
 	keyHolders map[string]string
+	// revokedKeys has the host with which each fingerprint was revoked.
+	revokedKeys map[string]string
+	// clones has the hosts whose pins say that a clone was seen.
+	clones map[string]bool
+}
+
+type nodeSummary struct {
+	// addresses are sorted, without repeats and those that no certificate can hold.
+	addresses           []names.Address
+	controlPlane, ready bool
 }
 
 type storedPin struct {
@@ -33,14 +50,17 @@ type storedPin struct {
 
 func newInventory() *inventory {
 	return &inventory{
-		addresses: map[string][]names.Address{}, listers: map[names.Address][]string{},
-		pins: map[string]storedPin{}, keyHolders: map[string]string{},
+		nodes: map[string]nodeSummary{}, nodesByAddress: map[names.Address][]string{}, apiServerNames: map[names.Address]bool{},
+		pins: map[string]storedPin{}, keyHolders: map[string]string{}, clones: map[string]bool{},
 	}
 }
 
 func (v *inventory) putPin(host string, stored storedPin) {
 	v.removePin(host)
 	v.pins[host] = stored
+	if !stored.CloneSeen.IsZero() {
+		v.clones[host] = true
+	}
 	for _, fingerprint := range stored.Fingerprints {
 		v.keyHolders[fingerprint] = host
 	}
@@ -53,44 +73,44 @@ func (v *inventory) removePin(host string) {
 		}
 	}
 	delete(v.pins, host)
+	delete(v.clones, host)
 }
 
 func (v *inventory) has(node string) bool {
-	_, found := v.addresses[node]
+	_, found := v.nodes[node]
 	return found
 }
 
 // put records a Node, and returns the nodes whose requests may now fare differently.
-func (v *inventory) put(node string, addresses []names.Address) (affected []string) {
-	if v.has(node) && slices.Equal(v.addresses[node], addresses) {
+func (v *inventory) put(node string, now nodeSummary) (affected []string) {
+	if old, found := v.nodes[node]; found && slices.Equal(old.addresses, now.addresses) && old.controlPlane == now.controlPlane && old.ready == now.ready {
 		return nil
 	}
 	affected = v.remove(node)
-	v.addresses[node] = addresses
-	for _, address := range addresses {
-		v.listers[address] = append(v.listers[address], node)
+	v.nodes[node] = now
+	for _, address := range now.addresses {
+		v.nodesByAddress[address] = append(v.nodesByAddress[address], node)
 	}
 	return affected
 }
 
 // remove forgets a Node, and returns it with the nodes that now list one of its addresses alone.
 func (v *inventory) remove(node string) (affected []string) {
-	for _, address := range v.addresses[node] {
-		rest := slices.DeleteFunc(v.listers[address], func(lister string) bool { return lister == node })
-		v.listers[address] = rest
+	for _, address := range v.nodes[node].addresses {
+		rest := slices.DeleteFunc(v.nodesByAddress[address], func(other string) bool { return other == node })
+		v.nodesByAddress[address] = rest
 		switch len(rest) {
 		case 0:
-			delete(v.listers, address)
+			delete(v.nodesByAddress, address)
 		case 1:
 			affected = append(affected, rest[0])
 		}
 	}
-	delete(v.addresses, node)
+	delete(v.nodes, node)
 	return append(affected, node)
 }
 
-// statusAddresses sorts a Node's addresses, and skips repeats and those that no certificate can hold.
-func statusAddresses(node *corev1.Node) []names.Address {
+func summarize(node *corev1.Node) nodeSummary {
 	addresses := make([]names.Address, 0, len(node.Status.Addresses))
 	for _, entry := range node.Status.Addresses {
 		if address, err := names.ParseAddress(entry.Address); err == nil {
@@ -98,5 +118,12 @@ func statusAddresses(node *corev1.Node) []names.Address {
 		}
 	}
 	slices.SortFunc(addresses, func(a, b names.Address) int { return cmp.Or(a.IP.Compare(b.IP), cmp.Compare(a.DNS, b.DNS)) })
-	return slices.Compact(addresses)
+	_, isControlPlane := node.Labels[controlPlaneLabel]
+	_, isMaster := node.Labels[masterLabel]
+	return nodeSummary{
+		addresses: slices.Compact(addresses), controlPlane: isControlPlane || isMaster,
+		ready: slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
+		}),
+	}
 }

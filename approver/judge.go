@@ -18,13 +18,12 @@ type answer struct {
 
 // judge gives the verdict on a claim, for one state of the cluster and of DNS.
 func (p *policy) judge(c claim, cluster *inventory, answers []answer) *verdict {
-	_, isRevoked := cluster.revoked[c.node]
 	switch {
 	case c.fault != nil:
 		return c.fault
 	case c.host != nil:
 		return p.judgeClient(c.node, c.host, cluster)
-	case isRevoked:
+	case cluster.revoked.Blocks(c.node):
 		return revokedVerdict(c.node)
 	}
 	return cmp.Or(
@@ -44,11 +43,14 @@ func checkOwnership(cluster *inventory, node string, addresses ...names.Address)
 		return waiting(nodeNotFound, node, "there is no Node "+quote(node)+"; register it, or correct the node's name")
 	}
 	for _, address := range addresses {
-		if !slices.Contains(cluster.listers[address], node) {
+		if fault := checkNotAPIServer(cluster, node, address); fault != nil {
+			return fault
+		}
+		if !slices.Contains(cluster.nodesByAddress[address], node) {
 			return waiting(nameNotInStatus, address.String(),
 				fmt.Sprintf("Node %s does not list %s; if that lasts, check what writes its status.addresses", quote(node), address))
 		}
-		for _, other := range cluster.listers[address] {
+		for _, other := range cluster.nodesByAddress[address] {
 			if other != node {
 				return waiting(nameInUse, address.String(),
 					fmt.Sprintf("Node %s lists %s too; delete that Node if it is gone, or correct its status", quote(other), address))

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
+
+	"github.com/certrotor/certrotor/internal/hosts/pin"
 )
 
 // verdictsPerTurn is how many requests are judged before the loop reads its next change.
@@ -25,9 +27,10 @@ type loop struct {
 	// Each of these says why a source cannot be relied on, or is nil.
 	sourceErrs []error
 
-	writes   int
-	lookups  lookups
-	expiries expiries
+	writes     int
+	lookups    lookups
+	records    records
+	successors successors
 	// sawBypass is set once kube-controller-manager has approved a client request from after the start.
 	sawBypass bool
 	started   time.Time
@@ -36,7 +39,8 @@ type loop struct {
 func newLoop(a *Approver) *loop {
 	l := &loop{
 		Approver: a, changes: make(chan func()), cluster: newInventory(), started: time.Now(),
-		lookups: lookups{nodes: map[string]bool{}}, expiries: expiries{unrecorded: map[string]time.Time{}},
+		lookups: lookups{nodes: map[string]bool{}},
+		records: records{unwritten: map[string]unwrittenRecord{}}, successors: successors{unlisted: map[string][]pin.Issuance{}},
 	}
 	l.backlog = newBacklog(l.ownerOf)
 	return l
@@ -69,6 +73,7 @@ func (l *loop) startSources(ctx context.Context) {
 
 func (l *loop) run(ctx context.Context) {
 	defer l.helpers.Wait()
+	ctx = l.traceAPIServer(ctx)
 	l.startSources(ctx)
 	always := make(chan struct{})
 	close(always)
@@ -76,14 +81,15 @@ func (l *loop) run(ctx context.Context) {
 	for ctx.Err() == nil {
 		// An incomplete or outdated picture could hide the Node that owns a name.
 		err := cmp.Or(l.sourceErrs...)
-		l.stats.setCluster(len(l.cluster.addresses), len(l.cluster.pins), err)
+		l.stats.setCluster(len(l.cluster.nodes), len(l.cluster.pins), len(l.cluster.clones), err)
 		var more <-chan struct{}
 		if err == nil {
 			if unlessRoutine(lastErr) != nil {
-				l.config.Logger.Info("judging requests", "nodes", len(l.cluster.addresses), "pending", len(l.backlog.byKey))
+				l.config.Logger.Info("judging requests", "nodes", len(l.cluster.nodes), "pending", len(l.backlog.byKey))
 			}
 			l.judgeQueued(ctx)
 			l.startLookups(ctx)
+			l.startListing(ctx)
 			l.startRecording(ctx)
 			if l.canJudge() {
 				more = always

@@ -2,6 +2,7 @@ package approver
 
 import (
 	"errors"
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -52,4 +53,22 @@ func matcher(patterns []pattern, node string) func(name string) bool {
 		}
 		return slices.ContainsFunc(compiled, func(expression *regexp.Regexp) bool { return expression.MatchString(name) })
 	}
+}
+
+// nodeNames matches the whole names of nodes. The zero value matches none.
+type nodeNames struct{ expression *regexp.Regexp }
+
+func compileNodeNames(text string) (nodeNames, error) {
+	if text == "" {
+		return nodeNames{}, nil
+	}
+	if err := pattern(text).check(); err != nil {
+		return nodeNames{}, fmt.Errorf("%#q: %w", text, err)
+	}
+	expression, err := pattern(text).compile("")
+	return nodeNames{expression}, err
+}
+
+func (n nodeNames) has(node string) bool {
+	return n.expression != nil && n.expression.MatchString(node)
 }

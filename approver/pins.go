@@ -38,16 +38,16 @@ func (l *loop) followPins(ctx context.Context) {
 }
 
 func (l *loop) followRevocations(ctx context.Context) {
-	set := func(name string, revoked map[string]pin.Revocation) {
+	set := func(name string, revoked pin.Revocations) {
 		if name == pin.RevocationsName {
-			l.cluster.revoked = revoked
+			l.cluster.revoked, l.cluster.revokedKeys = revoked, revoked.Keys()
 			l.wakeAll()
 		}
 	}
 	follow(ctx, l, pin.RevocationStream(l.config.Hosts.Revocations), mirror[*corev1.Secret]{
 		kind: "revocations",
 		digest: func(secret *corev1.Secret) func() {
-			name, revoked := secret.Name, pin.Revocations(secret)
+			name, revoked := secret.Name, pin.ReadRevocations(secret)
 			return func() { set(name, revoked) }
 		},
 		names:  func() []string { return []string{pin.RevocationsName} },

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -18,17 +17,21 @@ const minLifetime = 10 * time.Minute
 
 // A policy is what the operator allows. It never changes, and its methods are pure.
 type policy struct {
-	ranges      []netip.Prefix
-	patterns    []pattern
-	reserved    []names.Address
-	maxLifetime time.Duration
+	ranges   []netip.Prefix
+	patterns []pattern
+	reserved []names.Address
 
-	firstUse      bool
-	plainKubelets *regexp.Regexp
+	maxLifetime time.Duration
+	// mayOmitLifetime matches the nodes whose CSRs need no expirationSeconds.
+	mayOmitLifetime nodeNames
+
+	firstUse, requireKeys bool
+	plainKubelets         nodeNames
+	listsSuccessors       bool
 }
 
-func newPolicy(config Config) (*policy, error) {
-	p := &policy{maxLifetime: cmp.Or(config.MaxLifetime, DefaultMaxLifetime)}
+func newPolicy(config Config) (p *policy, err error) {
+	p = &policy{maxLifetime: cmp.Or(config.MaxLifetime, DefaultMaxLifetime)}
 	if p.maxLifetime < minLifetime {
 		return nil, fmt.Errorf("the longest lifetime is %v, but no request can ask for less than %v", p.maxLifetime, minLifetime)
 	}
@@ -57,23 +60,19 @@ func newPolicy(config Config) (*policy, error) {
 		}
 		p.reserved = append(p.reserved, address)
 	}
-	if config.Hosts != nil {
-		return p, p.allowHosts(*config.Hosts)
+	if config.MaxLifetime == 0 {
+		config.MaxLifetimeExempt = ".*"
+	}
+	if p.mayOmitLifetime, err = compileNodeNames(config.MaxLifetimeExempt); err != nil {
+		return nil, fmt.Errorf("the pattern for nodes that are exempt from the longest lifetime, %w", err)
+	}
+	if h := config.Hosts; h != nil {
+		p.firstUse, p.requireKeys, p.listsSuccessors = h.FirstUse, h.RequireKeys, h.Roles != nil
+		if p.plainKubelets, err = compileNodeNames(h.PlainKubelets); err != nil {
+			return nil, fmt.Errorf("the pattern for plain kubelets, %w", err)
+		}
 	}
 	return p, nil
-}
-
-func (p *policy) allowHosts(hosts Hosts) (err error) {
-	p.firstUse = hosts.FirstUse
-	if hosts.PlainKubelets == "" {
-		return nil
-	}
-	names := pattern(hosts.PlainKubelets)
-	if err := names.check(); err != nil {
-		return fmt.Errorf("the pattern for plain kubelets, %#q: %w", names, err)
-	}
-	p.plainKubelets, err = names.compile("")
-	return err
 }
 
 // unmapPrefix spells a range of IPv4-mapped addresses as IPv4, as addresses are.
@@ -98,6 +97,10 @@ func (p *policy) checkAllowed(node string, addresses ...names.Address) *verdict 
 		switch {
 		case address.DNS == "kubernetes" || strings.HasPrefix(address.DNS+".", "kubernetes.default."):
 			return denial(reservedName, address.DNS+" is a name of the API server, which no node may hold")
+		case isLocalhost(address.DNS):
+			return denial(reservedName, address.DNS+" is a name of every host, which no node may hold; give the node a name of its own")
+		case p.isClusterName(node, address.DNS):
+			return denial(reservedName, address.DNS+" can name a Service or a pod, which no node may hold")
 		case slices.Contains(p.reserved, address):
 			return denial(reservedName, address.String()+" is reserved with --reserve, so no node may hold it")
 		case address.IP.IsValid() && !slices.ContainsFunc(p.ranges, inRange):
@@ -107,4 +110,24 @@ func (p *policy) checkAllowed(node string, addresses ...names.Address) *verdict 
 		}
 	}
 	return nil
+}
+
+func isLocalhost(name string) bool {
+	return name == "localhost" || name == "localhost.localdomain" || strings.HasSuffix(name, ".localhost")
+}
+
+// isClusterName reports whether pods resolve name through the cluster's DNS. The cluster's domain is
+// not known, so SERVICE.NAMESPACE.svc under another domain counts unless a pattern with "svc" in it matches.
+func (p *policy) isClusterName(node, name string) bool {
+	labels := strings.Split(strings.TrimSuffix(name, ".cluster.local"), ".")
+	switch last := labels[len(labels)-1]; {
+	case len(labels) < 2:
+		return false
+	case last == "svc" || last == "pod" || last == "default" || strings.HasPrefix(last, "kube-"):
+		return true
+	case !slices.Contains(labels[2:], "svc"):
+		return false
+	}
+	deliberate := slices.DeleteFunc(slices.Clone(p.patterns), func(p pattern) bool { return !strings.Contains(string(p), "svc") })
+	return !matcher(deliberate, node)(name)
 }

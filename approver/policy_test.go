@@ -1,13 +1,21 @@
 package approver_test
 
 import (
+	"log/slog"
 	"net/netip"
 	"strings"
 	"testing"
 	"time"
 
+	certv1 "k8s.io/api/certificates/v1"
+
 	"github.com/certrotor/certrotor/approver"
+	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/internal/test/testpki"
+	"github.com/certrotor/certrotor/internal/test/testrun"
+	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/store"
 )
 
 const (
@@ -43,6 +51,20 @@ func TestDNSPatterns(t *testing.T) {
 		{".*", "node-1", "kubernetes.default.svc", reserved},
 		{".*", "node-1", "KUBERNETES.default.svc.any.domain.", reserved},
 		{".*", "node-1", "api.example.com", reserved},
+		{"", "localhost", "localhost", reserved},
+		{"", "localhost.localdomain", "localhost.localdomain", reserved},
+		{".*", "node-1", "a.LOCALHOST.", reserved},
+		{"", "x.default", "x.default", reserved},
+		{"", "kube-dns.kube-system", "kube-dns.kube-system", reserved},
+		{"", "x.default.svc", "x.default.svc", reserved},
+		{"", "x.shop.svc.cluster.local", "x.shop.svc.cluster.local", reserved},
+		{"", "0.x.shop.svc.corp.test", "0.x.shop.svc.corp.test", reserved},
+		{"", "10-0-0-1.shop.pod.cluster.local", "10-0-0-1.shop.pod.cluster.local", reserved},
+		{`{node}(\.a\.svc\.corp\.test)?`, "x.shop.svc", "x.shop.svc", reserved},
+		{`{node}\.a\.svc\.corp\.test`, "node-1", "node-1.a.svc.corp.test", approved},
+		{"", "node-1.cluster.local", "node-1.cluster.local", approved},
+		{"", "svc.example.com", "svc.example.com", approved},
+		{"", "kube-worker", "kube-worker", approved},
 		{".*", "node-1", "kubernetes-worker", approved},
 		{".*", "node-1", "kubernetes.example.com", approved},
 	} {
@@ -97,15 +119,53 @@ func TestOneForbiddenNameDeniesWhatWouldOtherwiseWait(t *testing.T) {
 func TestMaxLifetime(t *testing.T) {
 	inScene(t, func(s *scene) {
 		s.config.MaxLifetime = time.Hour
+		s.config.MaxLifetimeExempt = `kubelet-\d`
 		s.SetAddresses("node-1", "node-1")
+		s.SetAddresses("kubelet-1", "kubelet-1")
 		s.start()
+		s.wantLog("a kubelet cannot", 1)
 		for asked, want := range map[time.Duration]string{time.Hour: approved, time.Hour + time.Second: "Denied WrongLifetime"} {
 			d := newDraft("node-1", "node-1")
 			lifetime(asked)(d)
 			s.want(d.file(s.Cluster), want)
 		}
-		s.want(s.ask("node-1", "node-1"), approved)
+		s.want(s.ask("node-1", "node-1"), "Denied WrongLifetime")
+		s.want(s.ask("kubelet-1", "kubelet-1"), approved)
+		d := newDraft("kubelet-1", "kubelet-1")
+		lifetime(2 * time.Hour)(d)
+		s.want(d.file(s.Cluster), "Denied WrongLifetime")
 	})
+}
+
+func TestAManagerAsksAgainWithTheLimitAndKeepsToIt(t *testing.T) {
+	for _, asked := range []time.Duration{0, 48 * time.Hour} {
+		inScene(t, func(s *scene) {
+			s.config.MaxLifetime = 24 * time.Hour
+			s.SetAddresses("node-1")
+			s.Configure(fake.Config{})
+			s.start()
+			config := manager.Config{
+				Spec:     csr.Spec{SignerName: certv1.KubeletServingSignerName, Lifetime: asked},
+				Template: &csr.Template{Subject: newDraft("node-1").Subject, DNSNames: []string{"node-1"}},
+				Client:   s.CSRsAs("system:node:node-1", "system:nodes"), Logger: slog.New(slog.DiscardHandler),
+				Store: new(store.Memory),
+			}
+			// The second CSR waits for the Node's address, through a restart.
+			stop := testrun.Start(s.t, testpki.Must(manager.New(config)).Run)
+			pass(0)
+			stop()
+			m := testpki.Must(manager.New(config))
+			testrun.Start(s.t, m.Run)
+			s.SetAddresses("node-1", "node-1")
+			for requests := 2; requests <= 3; requests++ {
+				pass(0)
+				if pair := m.Current(); pair == nil || time.Until(pair.Leaf.NotAfter) != 24*time.Hour || len(s.Requests()) != requests {
+					t.Fatalf("asking for %v: %d CSRs, want %d, and %s", asked, len(s.Requests()), requests, m.Status())
+				}
+				m.Renew()
+			}
+		})
+	}
 }
 
 func TestNewRefusesABadConfig(t *testing.T) {
@@ -125,6 +185,7 @@ func TestNewRefusesABadConfig(t *testing.T) {
 		{"10.0.0.0/8", func(c *approver.Config) { c.Reserved = []string{"10.0.0.0/8"} }},
 		{"lifetime", func(c *approver.Config) { c.MaxLifetime = time.Minute }},
 		{"lifetime", func(c *approver.Config) { c.MaxLifetime = -time.Hour }},
+		{"exempt", func(c *approver.Config) { c.MaxLifetime, c.MaxLifetimeExempt = time.Hour, "(" }},
 		{"empty", pattern("")},
 		{"missing closing )", pattern("({node}")},
 		{"repetition", pattern("*.example.com")},

@@ -26,7 +26,7 @@ func (p *policy) inspectServing(spec certv1.CertificateSigningRequestSpec) claim
 		checkRequester(request, spec.Username),
 		checkSubject(request),
 		checkUsages(spec.Usages, certv1.UsageServerAuth),
-		p.checkLifetime(spec.ExpirationSeconds),
+		p.checkLifetime(node, spec.ExpirationSeconds),
 		checkExtensions(request, certv1.UsageServerAuth),
 		nameFault,
 		p.checkAllowed(node, addresses...),

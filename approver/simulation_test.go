@@ -113,10 +113,11 @@ func (w *world) step() (event string) {
 func (w *world) pass(d time.Duration) {
 	pass(d)
 	for _, request := range w.Requests() {
-		host, _, issued := pin.Issued(request)
-		if !issued {
+		issued, ok := pin.Issued(request)
+		if !ok {
 			continue
 		}
+		host := issued.Host
 		proof, err := hostkey.Verify(request)
 		if err != nil || ssh.FingerprintSHA256(proof.Key) != w.pinOf(host).Fingerprints[0] {
 			w.t.Fatalf("%s got a certificate without its pinned key: %v", host, err)

@@ -48,12 +48,12 @@ func (s *stats) locked(change func()) {
 }
 
 func (s *stats) stop() {
-	s.setCluster(0, 0, errors.New("the approver is not running"))
+	s.setCluster(0, 0, 0, errors.New("the approver is not running"))
 	s.locked(func() { s.pending = map[*request]pendingEntry{} })
 }
 
-func (s *stats) setCluster(nodes, pins int, err error) {
-	s.locked(func() { s.totals.Nodes, s.totals.Pins, s.totals.Err = nodes, pins, err })
+func (s *stats) setCluster(nodes, pins, clones int, err error) {
+	s.locked(func() { s.totals.Nodes, s.totals.Pins, s.totals.Clones, s.totals.Err = nodes, pins, clones, err })
 }
 
 func (s *stats) open(r *request) {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/certrotor/certrotor/hostkey"
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 )
 
 type action int
@@ -23,6 +24,7 @@ const (
 	nodeOwnsNames reason = "NodeOwnsNames"
 	hostKeyPinned reason = "HostKeyPinned"
 	plainKubelet  reason = "PlainKubelet"
+	selfRenewal   reason = "SelfRenewal"
 	firstUse      reason = "FirstUse"
 
 	wrongRequester   reason = "WrongRequester"
@@ -31,10 +33,9 @@ const (
 	badSignature     reason = "BadSignature"
 	wrongSubject     reason = "WrongSubject"
 	wrongUsages      reason = "WrongUsages"
-	wrongLifetime    reason = "WrongLifetime"
+	wrongLifetime    reason = csrobject.WrongLifetime
 	wrongExtension   reason = "WrongExtension"
 	invalidName      reason = "InvalidName"
-	reservedName     reason = "ReservedName"
 	nameNotAllowed   reason = "NameNotAllowed"
 	tooManyRequests  reason = "TooManyRequests"
 	badProof         reason = "BadProof"
@@ -49,9 +50,11 @@ const (
 	hostNotPinned   reason = "HostNotPinned"
 	hostKeyMismatch reason = "HostKeyMismatch"
 	hostKeyInUse    reason = "HostKeyInUse"
+	nodeExists      reason = "NodeExists"
 	pinUnreadable   reason = "PinUnreadable"
 
 	// These deny or wait, as the case may be.
+	reservedName reason = "ReservedName"
 	proofMissing reason = "ProofMissing"
 	hostRevoked  reason = "HostRevoked"
 )
@@ -63,12 +66,12 @@ func reasonsFor(a action, withHosts bool) []reason {
 			wrongRequester, malformedRequest, weakKey, badSignature, wrongSubject, wrongUsages,
 			wrongLifetime, wrongExtension, invalidName, reservedName, nameNotAllowed, tooManyRequests,
 		},
-		wait: {nodeNotFound, nameNotInStatus, nameInUse, lookupFailed, lookupMismatch},
+		wait: {nodeNotFound, reservedName, nameNotInStatus, nameInUse, lookupFailed, lookupMismatch},
 	}
 	hosts := map[action][]reason{
-		approve: {hostKeyPinned, plainKubelet},
+		approve: {hostKeyPinned, plainKubelet, selfRenewal},
 		deny:    {badProof, staleProof, wrongCluster, proofMissing, hostRevoked},
-		wait:    {hostNotPinned, hostKeyMismatch, hostKeyInUse, pinUnreadable, proofMissing, hostRevoked},
+		wait:    {hostNotPinned, hostKeyMismatch, hostKeyInUse, nodeExists, pinUnreadable, proofMissing, hostRevoked},
 	}
 	if withHosts {
 		return append(serving[a], hosts[a]...)

@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
 
@@ -44,11 +45,39 @@ func (l *loop) startWrite(ctx context.Context, what string, write func(context.C
 	})
 }
 
+// A serialWriter makes one write at a time, and pauses after one that fails.
+type serialWriter struct {
+	busy    bool
+	backoff retry.Counter
+}
+
+// start calls done on the loop's goroutine if write succeeds.
+func (w *serialWriter) start(ctx context.Context, l *loop, what string, write func(context.Context) error, done func()) {
+	w.busy = true
+	l.startWrite(ctx, what, write, func(err error) {
+		if err == nil {
+			w.busy = false
+			w.backoff.Reset()
+			done()
+			return
+		}
+		pause := w.backoff.Fail()
+		l.helpers.Go(func() {
+			wallclock.Sleep(ctx, pause)
+			l.post(ctx, func() { w.busy = false })
+		})
+	})
+}
+
 func (l *loop) startVerdict(ctx context.Context, r *request, v *verdict) {
 	r.phase = busy
-	judged := r.object
+	judged, isClone := r.object, v.reason == hostKeyPinned && l.isSuperseded(r)
 	write := func(ctx context.Context) error { return l.writeVerdict(ctx, judged, v) }
 	l.startWrite(ctx, "the verdict on "+judged.Name, write, func(err error) {
+		// Only a replica whose write succeeded is sure that it had not yet seen this CSR's own certificate.
+		if err == nil && isClone {
+			l.noteClone(r)
+		}
 		if err == nil && v.action != wait {
 			l.report(r, v)
 			l.forget(r)

@@ -13,6 +13,7 @@ func Approver(status func() approverstatus.Status) prometheus.Collector {
 		ready    = c.gauge("approver_ready", "1 while the approver has a complete picture of the cluster, and judges requests.")
 		nodes    = c.gauge("approver_nodes", "Nodes that the approver knows.")
 		pins     = c.gauge("approver_pins", "Pinned hosts that the approver knows.")
+		clones   = c.gauge("approver_cloned_hosts", "Pinned hosts whose key a second machine has used.")
 		pending  = c.gauge("approver_pending_requests", "Requests that nobody has decided.")
 		oldest   = c.gauge("approver_oldest_pending_timestamp_seconds", "When the oldest undecided request was created. Absent if there is none.")
 		waiting  = c.gauge("approver_waiting_requests", "Undecided requests whose last verdict is to wait.", "reason")
@@ -24,6 +25,7 @@ func Approver(status func() approverstatus.Status) prometheus.Collector {
 		report(ready, oneIf(now.Err == nil))
 		report(nodes, float64(now.Nodes))
 		report(pins, float64(now.Pins))
+		report(clones, float64(now.Clones))
 		report(pending, float64(now.Pending))
 		if !now.OldestPending.IsZero() {
 			report(oldest, timestamp(now.OldestPending))

@@ -17,7 +17,7 @@ import (
 
 func TestApproverReportsItsStatus(t *testing.T) {
 	status := approver.Status{
-		Nodes: 3, Pins: 6, FirstUses: 8, ClientApprovals: map[string]uint64{"HostKeyPinned": 9},
+		Nodes: 3, Pins: 6, Clones: 1, FirstUses: 8, ClientApprovals: map[string]uint64{"HostKeyPinned": 9},
 		Pending: 2, OldestPending: time.Unix(1700000000, 0), Waiting: map[string]int{"NameInUse": 2},
 		Approvals: 7, Denials: map[string]uint64{"WeakKey": 1}, Waits: map[string]uint64{"NameInUse": 4}, WriteFailures: 5,
 	}
@@ -29,6 +29,7 @@ func TestApproverReportsItsStatus(t *testing.T) {
 		}
 	}
 	wantSamples(`
+certrotor_approver_cloned_hosts 1
 certrotor_approver_nodes 3
 certrotor_approver_oldest_pending_timestamp_seconds 1.7e+09
 certrotor_approver_pending_requests 2
@@ -48,6 +49,7 @@ certrotor_approver_write_failures_total 5
 
 	status = approver.Status{Err: errors.New("still listing Nodes")}
 	wantSamples(`
+certrotor_approver_cloned_hosts 0
 certrotor_approver_nodes 0
 certrotor_approver_pending_requests 0
 certrotor_approver_pins 0

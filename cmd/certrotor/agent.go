@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -15,6 +17,7 @@ import (
 
 	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/hostkey"
+	"github.com/certrotor/certrotor/internal/agent/httpserver"
 )
 
 // An agentCommand puts the command line, the environment and the configuration file together.
@@ -96,6 +99,9 @@ func (c *agentCommand) read() (s *agentSettings, err error) {
 		err = s.config.Validate()
 	}
 	if err == nil {
+		err = checkAddresses(s.metrics, s.config, func(httpserver.Address) error { return nil })
+	}
+	if err == nil {
 		_, err = s.logging.parse()
 	}
 	return s, s.file.locate(err)
@@ -154,7 +160,7 @@ func (s *agentSettings) openHostKey() (err error) {
 	return err
 }
 
-// checkFiles also reads the credentials, which a running agent would wait for.
+// checkFiles also reads the credentials and tries the addresses, which a running agent would wait for.
 func (s *agentSettings) checkFiles(out io.Writer) error {
 	if s.hostKey != "" {
 		if _, err := openHostKey(s.hostKey, hostkey.Load); err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -169,6 +175,42 @@ func (s *agentSettings) checkFiles(out io.Writer) error {
 			return s.file.locate(&agent.EntryError{Index: i, Err: err})
 		}
 	}
+	if err := checkAddresses(s.metrics, s.config, httpserver.Address.CheckHost); err != nil {
+		return s.file.locate(err)
+	}
 	_, err := fmt.Fprintln(out, "the configuration is valid")
+	return err
+}
+
+// checkAddresses refuses an address that is malformed, that overlaps another, or that fails check.
+func checkAddresses(monitor monitorFlags, config agent.Config, check func(httpserver.Address) error) error {
+	var taken []httpserver.Address
+	claim := func(flag, text string) error {
+		if text == "" {
+			return nil
+		}
+		address, err := httpserver.ParseAddress(text)
+		if err == nil && slices.ContainsFunc(taken, address.Overlaps) {
+			err = errors.New("another address in this configuration has that port")
+		} else if err == nil {
+			taken, err = append(taken, address), check(address)
+		}
+		if err != nil {
+			return fmt.Errorf("--%s %q: %w; give it a free host:port of this machine", flag, text, err)
+		}
+		return nil
+	}
+	err := claim("metrics-addr", monitor.addr)
+	if config.Node != nil {
+		err = cmp.Or(err, claim("serve", config.Node.Output.Serve))
+	}
+	if config.KeyPair != nil {
+		err = cmp.Or(err, claim("serve", config.KeyPair.Output.Serve))
+	}
+	for i, certificate := range config.Certificates {
+		if problem := claim("serve", certificate.Output.Serve); problem != nil && err == nil {
+			err = &agent.EntryError{Index: i, Err: problem}
+		}
+	}
 	return err
 }

@@ -42,9 +42,9 @@ A request is approved when it comes from the node in its subject, and every name
 in it is allowed below and listed in the status of that Node alone. A request that
 can never qualify is denied. Any other waits, and the log says for what.
 
-A node writes its own status, so keep --allow-cidr and --allow-dns narrow. The API
-server's own names and its Service IP are never approved. Replicas with the same
-flags can run side by side.
+A node writes its own status, so keep --allow-cidr and --allow-dns narrow. The names
+in the API server's certificate go to control-plane Nodes only, and its Service IP
+to none. Replicas with the same flags can run side by side.
 
 With --hosts it also decides the nodes' client requests: see certrotor hosts --help.`,
 		Example: `  # See what would happen, and change nothing
@@ -53,26 +53,33 @@ With --hosts it also decides the nodes' client requests: see certrotor hosts --h
   # Allow each node its own name, bare or in one domain
   certrotor approve --allow-cidr 10.0.0.0/16 --allow-dns '{node}(\.nodes\.example\.com)?'
 
-  # Admit hosts by their pinned keys, and let other kubelets carry on
-  certrotor approve --allow-cidr 10.0.0.0/16 --hosts --plain-kubelets 'control-plane-\d+'
+  # Admit hosts by their pinned keys, and let only some kubelets do without
+  certrotor approve --allow-cidr 10.0.0.0/16 --hosts --require-host-keys --plain-kubelets 'control-plane-\d+'
 
   # Keep a load balancer's IP from every node, and leave denials to a person
   certrotor approve --allow-cidr 10.0.0.0/16,fd00:10::/64 --reserve 10.0.0.10 --never-deny`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context(), a.log) },
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if cmd.Flags().Changed("max-lifetime") && f.config.MaxLifetime == 0 {
+				return errors.New("--max-lifetime is 0; give a duration of 10m or more")
+			}
+			return f.run(cmd.Context(), a.log)
+		},
 	}
 	flags := cmd.Flags()
 	flags.StringSliceVar(&f.cidrs, "allow-cidr", nil, "`range` of the IPs that nodes may have (required, repeatable)")
 	flags.StringArrayVar(&f.config.AllowDNS, "allow-dns", nil,
 		"`regexp` for a whole DNS name, in which {node} is the node's name (repeatable; default: {node})")
-	flags.StringSliceVar(&f.config.Reserved, "reserve", nil, "IP or DNS `name` never to approve, such as the API server's load balancer (repeatable)")
-	flags.DurationVar(&f.config.MaxLifetime, "max-lifetime", approver.DefaultMaxLifetime, "longest lifetime that a request may ask for")
+	flags.StringSliceVar(&f.config.Reserved, "reserve", nil, "IP or DNS `name` never to approve (repeatable)")
+	durationVar(flags, &f.config.MaxLifetime, "max-lifetime", 0, "longest lifetime of a certificate; a CSR must then name one (default: up to 366d, or the signer's)")
+	flags.StringVar(&f.config.MaxLifetimeExempt, "max-lifetime-exempt", "", "`regexp` for the whole names of kubelets, which cannot name a lifetime")
 	flags.BoolVar(&f.checkDNS, "check-dns", false, "wait until each DNS name resolves only to the node's own allowed IPs")
 	flags.BoolVar(&f.config.DryRun, "dry-run", false, "log verdicts, and write none")
 	flags.BoolVar(&f.config.NeverDeny, "never-deny", false, "leave pending what would be denied")
 	flags.BoolVar(&f.withHosts, "hosts", false, "also decide client requests, by the keys from certrotor hosts add")
 	flags.BoolVar(&f.hosts.FirstUse, "first-use", false, "pin the first key for a name that has no Node, or that asks with its own valid certificate")
 	flags.StringVar(&f.hosts.PlainKubelets, "plain-kubelets", "", "`regexp` for the whole names of nodes that need no host key while they have no pin")
+	flags.BoolVar(&f.hosts.RequireKeys, "require-host-keys", false, "do not let a Node without a pin renew its own certificate")
 	f.operator.register(flags)
 	f.monitor.register(flags)
 	return cmd
@@ -84,8 +91,8 @@ func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
 	if config.AllowCIDRs, err = parseAllowedRanges(f.cidrs); err != nil {
 		return err
 	}
-	if config.MaxLifetime == 0 {
-		return errors.New("--max-lifetime is 0; give a duration of 10m or more")
+	if config.MaxLifetime == 0 && config.MaxLifetimeExempt != "" {
+		return errors.New("--max-lifetime-exempt needs --max-lifetime")
 	}
 	if f.checkDNS {
 		config.Resolver = net.DefaultResolver
@@ -93,8 +100,8 @@ func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
 	switch {
 	case f.withHosts:
 		config.Hosts = &f.hosts
-	case f.hosts.FirstUse || f.hosts.PlainKubelets != "":
-		return errors.New("--first-use and --plain-kubelets need --hosts")
+	case f.hosts.FirstUse || f.hosts.PlainKubelets != "" || f.hosts.RequireKeys:
+		return errors.New("--first-use, --plain-kubelets and --require-host-keys need --hosts")
 	}
 	conn, err := f.operator.dial()
 	if err != nil {
@@ -113,15 +120,15 @@ func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
 	}
 	return runTasks(ctx, judge.Run, monitor, func(ctx context.Context) error {
 		if f.withHosts {
-			hosts.WarnOfBypass(ctx, conn, log)
+			return hosts.Guard(ctx, conn, log, config.DryRun)
 		}
 		return nil
 	})
 }
 
 func setClients(config *approver.Config, conn *kube.Conn) error {
-	var errs [6]error
-	config.Ping = conn.Ping
+	var errs [7]error
+	config.Ping = func(ctx context.Context) error { return cmp.Or(conn.Ping(ctx), conn.PingAnew(ctx)) }
 	config.Requests, errs[0] = kube.CSRs().On(conn, "")
 	config.Nodes, errs[1] = kube.Nodes().On(conn, "")
 	config.Services, errs[2] = kube.Services().On(conn, corev1.NamespaceDefault)
@@ -129,6 +136,7 @@ func setClients(config *approver.Config, conn *kube.Conn) error {
 		h.Pins, errs[3] = kube.ConfigMaps().On(conn, approver.HostsNamespace)
 		h.Revocations, errs[4] = kube.Secrets().On(conn, approver.HostsNamespace)
 		h.Namespaces, errs[5] = kube.Namespaces().On(conn, "")
+		h.Roles, errs[6] = kube.Roles().On(conn, approver.HostsNamespace)
 	}
 	return cmp.Or(errs[:]...)
 }

@@ -37,7 +37,7 @@ func (f *certificateFlags) register(flags *pflag.FlagSet) {
 	window := jitter.DefaultWindow()
 	flags.StringVar(&f.dir, "cert-dir", defaultDir(), "`folder` for certificates and keys")
 	flags.StringVar(&f.keyType, "key-type", string(csr.P256), "p256, p384, rsa2048, rsa3072, rsa4096, ed25519, tpm or tpm:PATH")
-	flags.Var((*longDuration)(&f.lifetime), "lifetime", "lifetime to ask for, such as 30d; at least 10m (default: the signer's)")
+	durationVar(flags, &f.lifetime, "lifetime", 0, "lifetime to ask for, such as 30d; at least 10m (default: the signer's)")
 	flags.Float64Var(&f.window.Threshold, "threshold", window.Threshold, "rotate when this `share` of the lifetime remains")
 	flags.Float64Var(&f.window.Spread, "spread", window.Spread, "give or take this `share` of the lifetime")
 	flags.IntVar(&f.keep, "keep", 3, "`number` of generations to keep of each certificate")

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
@@ -82,6 +83,10 @@ func setFlag(flags *pflag.FlagSet, flag *pflag.Flag, node *yaml.Node) error {
 	if mapping := resolve(node); mapping.Kind == yaml.MappingNode && (flag.Name == "label" || flag.Name == "annotation") {
 		values = joinPairs(mapping)
 	}
+	if flag.Name == "exec" && isOneCommand(values) {
+		return errors.New("exec takes a list of whole commands, and this looks like the words of one; " +
+			"write it on one line, as in exec: systemctl reload nginx, or give each program's full path")
+	}
 	for _, value := range values {
 		text := value.Value
 		switch {
@@ -94,11 +99,27 @@ func setFlag(flags *pflag.FlagSet, flag *pflag.Flag, node *yaml.Node) error {
 		case flag.Value.Type() == "bool":
 			text = spellBool(value)
 		}
+		if err := checkPath(flag, text); err != nil {
+			return err
+		}
 		if err := flags.Set(flag.Name, text); err != nil {
 			return fmt.Errorf("%s takes %s, not %q", flag.Name, describeType(flag), text)
 		}
 	}
 	return nil
+}
+
+// isOneCommand reports whether a list reads as a container's command does: a program, and then its arguments.
+func isOneCommand(items []*yaml.Node) bool {
+	isWord := func(text string) bool { return len(strings.Fields(text)) == 1 }
+	isPath := func(text string) bool { return strings.ContainsAny(text, `/\`) }
+	if len(items) < 2 || !isWord(items[0].Value) {
+		return false
+	}
+	return slices.ContainsFunc(items[1:], func(item *yaml.Node) bool {
+		_, notProgram := exec.LookPath(item.Value)
+		return strings.HasPrefix(item.Value, "-") || isWord(item.Value) && (!isPath(item.Value) || !isPath(items[0].Value) && notProgram != nil)
+	})
 }
 
 // joinPairs lets KEY=VALUE pairs stand as a mapping, as they do in Kubernetes' files.
@@ -122,7 +143,7 @@ func spellBool(node *yaml.Node) string {
 func describeType(flag *pflag.Flag) string {
 	return cmp.Or(map[string]string{
 		"bool": "true or false", "int": "a whole number", "float64": "a number such as 0.2",
-		"duration": "a duration such as 30s or 12h", "ipSlice": "IP addresses",
+		"duration": "a duration such as 30s, 12h or 30d", "ipSlice": "IP addresses",
 	}[flag.Value.Type()], "text")
 }
 

@@ -25,7 +25,7 @@ type daemonFlags struct {
 func (f *daemonFlags) register(flags *pflag.FlagSet) {
 	f.metrics.register(flags)
 	flags.BoolVar(&f.once, "once", false, "exit as soon as the certificates are valid and delivered")
-	flags.DurationVar(&f.timeout, "timeout", 5*time.Minute, "how long --once may take; 0 for no limit")
+	durationVar(flags, &f.timeout, "timeout", 5*time.Minute, "how long --once may take; 0 for no limit")
 }
 
 func (f *daemonFlags) validate() error {

@@ -3,8 +3,16 @@ package main
 import (
 	"time"
 
+	"github.com/spf13/pflag"
+
 	"github.com/certrotor/certrotor/internal/simulate"
 )
+
+// durationVar is for every duration flag, so that all take the same units.
+func durationVar(flags *pflag.FlagSet, target *time.Duration, name string, initial time.Duration, usage string) {
+	*target = initial
+	flags.Var((*longDuration)(target), name, usage)
+}
 
 // A longDuration is a duration flag that takes days.
 type longDuration time.Duration

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -55,6 +56,35 @@ func trimLists(flags *pflag.FlagSet) {
 	})
 }
 
+// checkPath refuses a path that counts on a shell, which is not there for a file, a variable or --flag=~/x.
+func checkPath(flag *pflag.Flag, text string) error {
+	switch kind, _ := pflag.UnquoteUsage(flag); {
+	case strings.HasPrefix(text, "file:") && (kind == "source" || kind == "target"), strings.HasPrefix(text, "tpm:") && strings.Contains(flag.Name, "key"):
+		_, text, _ = strings.Cut(text, ":")
+	case kind != "file" && kind != "folder" && kind != "key":
+		return nil
+	}
+	if found := regexp.MustCompile(`^~|(^|[/\\])(\$[A-Za-z_]\w*|%\w+%)|\$[{(]\w*`).FindString(text); found != "" {
+		return fmt.Errorf("%s: nothing expands the %s in %q; write the path in full", flag.Name, strings.TrimLeft(found, `/\`), text)
+	}
+	return nil
+}
+
+func checkPaths(flags *pflag.FlagSet) (err error) {
+	flags.Visit(func(flag *pflag.Flag) {
+		values := []string{flag.Value.String()}
+		if list, ok := flag.Value.(pflag.SliceValue); ok {
+			values = list.GetSlice()
+		}
+		for _, text := range values {
+			if problem := checkPath(flag, text); problem != nil {
+				err = fmt.Errorf("--%w", problem)
+			}
+		}
+	})
+	return err
+}
+
 // A singleValue notices when a flag that takes one value is given several.
 type singleValue struct {
 	pflag.Value
@@ -72,7 +102,7 @@ func (v *singleValue) Set(text string) error {
 func noticeRepeats(cmd *cobra.Command) {
 	wrap := func(flag *pflag.Flag) {
 		_, wrapped := flag.Value.(*singleValue)
-		if !wrapped && !isRepeatable(flag) && flag.NoOptDefVal == "" && flag.DefValue != "0s" {
+		if !wrapped && !isRepeatable(flag) && flag.NoOptDefVal == "" {
 			flag.Value = &singleValue{Value: flag.Value}
 		}
 	}

@@ -51,7 +51,7 @@ carries on. An agent that is off renews when it returns.`,
 	flags.BoolVar(&c.all, "all", false, "take every Node")
 	flags.String("unless-issued-by", "", "spare the certificates from a CA in this `file`, and expect the new ones from it")
 	flags.Float64Var(&c.pace.Rate, "rate", 10, "give orders to at most this `number` of nodes a second")
-	flags.DurationVar(&c.pace.Timeout, "timeout", time.Minute, "how long each node may take")
+	durationVar(flags, &c.pace.Timeout, "timeout", time.Minute, "how long each node may take")
 	flags.BoolVar(&c.dryRun, "dry-run", false, "name the nodes that would get an order, and write nothing")
 	return cmd
 }

@@ -62,7 +62,7 @@ selected node is known to comply. A node with no report does not.`,
 	flags.StringVarP(&c.output, "output", "o", "text", "text, wide or json")
 	flags.String("trusts", "", "require that each node trusts every CA in this `file`")
 	flags.String("issued-by", "", "require that each node's client and serving certificates are from a CA in this `file`")
-	flags.DurationVar(&c.wait, "wait", 0, "wait up to this long for the exit code to be 0")
+	durationVar(flags, &c.wait, "wait", 0, "wait up to this long for the exit code to be 0")
 	flags.BoolVar(&c.probe, "probe", false, "read the serving certificate of each node without a report, by a handshake with its kubelet")
 	c.monitor.register(flags)
 	return cmd

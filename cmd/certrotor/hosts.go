@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/url"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -37,7 +38,7 @@ The cluster needs deploy/hosts and "certrotor approve --hosts".`,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.AddCommand(newHostsKeyCommand(), newHostsAddCommand(), newHostsListCommand(),
-		newHostsRevokeCommand(), newHostsRemoveCommand(), newHostsKubeconfigCommand())
+		newHostsRevokeCommand(), newHostsRemoveCommand(), newHostsEnforceCommand(), newHostsKubeconfigCommand())
 	return cmd
 }
 
@@ -49,9 +50,21 @@ func (f *operatorFlags) readHosts(ctx context.Context) (*hosts.Registry, error) 
 	return hosts.Read(ctx, conn)
 }
 
+// protectHosts only warns, since whoever may pin a host need not have the right to write an admission policy.
+func (f *operatorFlags) protectHosts(cmd *cobra.Command) {
+	conn, err := f.dial()
+	if err == nil {
+		err = hosts.Protect(cmd.Context(), conn)
+	}
+	if err != nil {
+		cmd.PrintErrf("warning: the pins and revocations may be unprotected; as an administrator, run certrotor hosts enforce: %s\n", oneLine(err.Error()))
+	}
+}
+
 func newHostsListCommand() *cobra.Command {
 	var operator operatorFlags
 	var format string
+	var all bool
 	cmd := &cobra.Command{
 		Use:     "list",
 		Short:   "Show the hosts that are pinned, revoked or waiting",
@@ -66,18 +79,19 @@ func newHostsListCommand() *cobra.Command {
 				return err
 			}
 			if format == "text" {
-				return printHosts(cmd.OutOrStdout(), registry.Hosts())
+				return printHosts(cmd.OutOrStdout(), registry.Hosts(all))
 			}
-			return printJSON(cmd.OutOrStdout(), "hosts", registry.Hosts())
+			return printJSON(cmd.OutOrStdout(), "hosts", registry.Hosts(all))
 		},
 	}
 	cmd.Flags().StringVarP(&format, "output", "o", "text", "`format`: text or json")
+	cmd.Flags().BoolVar(&all, "all", false, "also show removed hosts, whose certificates stay refused")
 	operator.register(cmd.Flags())
 	return cmd
 }
 
 func printHosts(out io.Writer, all []hosts.Host) error {
-	var admit []string
+	var admit, notes []string
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprintln(table, "NAME\tSTATE\tCERTIFICATE EXPIRES\tKEYS")
 	for _, host := range all {
@@ -85,11 +99,20 @@ func printHosts(out io.Writer, all []hosts.Host) error {
 		if !host.CertificateExpires.IsZero() {
 			expires = host.CertificateExpires.UTC().Format(time.RFC3339)
 		}
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", host.Name, host.State, expires, oneLine(cmp.Or(host.Problem, strings.Join(host.Fingerprints, " "), "-")))
+		keys := slices.Clone(host.Fingerprints)
+		for _, fingerprint := range host.RevokedFingerprints {
+			keys = append(keys, "(revoked: "+fingerprint+")")
+		}
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", host.Name, host.State, expires, oneLine(cmp.Or(host.Problem, strings.Join(keys, " "), "-")))
+		if !host.CloneSeen.IsZero() {
+			notes = append(notes, fmt.Sprintf("\n%s has a clone: a superseded certificate renewed at %s. Revoke it, and give each machine a key of its own.\n",
+				host.Name, host.CloneSeen.UTC().Format(time.RFC3339)))
+		}
 		if host.Admit != "" {
 			admit = append(admit, "  "+host.Admit+"\n")
 		}
 	}
+	_, _ = io.WriteString(table, strings.Join(notes, ""))
 	if len(admit) > 0 {
 		_, _ = io.WriteString(table, "\nAnyone with the shared credential can ask for any name. Compare the key with the host's own, then:\n"+strings.Join(admit, ""))
 	}
@@ -103,7 +126,8 @@ func newHostsKubeconfigCommand() *cobra.Command {
 		Use:   "kubeconfig",
 		Short: "Print the credential that all hosts share",
 		Long: `Print a kubeconfig for agent --bootstrap-kubeconfig. It never expires, and can
-only file and read signing requests, so it can go into a disk image.`,
+only read CSRs and file small ones for a node's client certificate, so
+it can go into a disk image.`,
 		Example: "  certrotor hosts kubeconfig --server https://api.example.com:6443 > hosts.kubeconfig",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -118,6 +142,7 @@ only file and read signing requests, so it can go into a disk image.`,
 			if err != nil {
 				return err
 			}
+			operator.protectHosts(cmd)
 			_, err = cmd.OutOrStdout().Write(text)
 			return err
 		},

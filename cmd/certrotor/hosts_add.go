@@ -62,6 +62,9 @@ func (f *hostsAddFlags) run(cmd *cobra.Command, args []string) error {
 			return err
 		}
 	}
+	if !f.options.DryRun {
+		f.operator.protectHosts(cmd)
+	}
 	var failure error
 	for _, host := range slices.Sorted(maps.Keys(keys)) {
 		added, err := registry.Add(cmd.Context(), host, keys[host], f.options)
@@ -89,9 +92,14 @@ func (f *hostsAddFlags) print(cmd *cobra.Command, host string, added hosts.Addit
 		outcome = "would be pinned"
 	}
 	_, _ = fmt.Fprintln(cmd.OutOrStdout(), host, outcome, "to", strings.Join(added.Fingerprints, " "))
-	if added.FormerExpiry.After(time.Now()) {
-		cmd.PrintErrf("warning: the former key's certificate can read and write as %s until %s; if it was stolen, revoke this name and use another\n",
-			host, added.FormerExpiry.UTC().Format(time.RFC3339))
+	switch until := added.FormerExpiry.UTC().Format(time.RFC3339); {
+	case added.FormerIsRefused && added.FormerExpiry.IsZero():
+		cmd.PrintErrf("warning: the former host's certificate cannot write, but until it expires it can read the Secrets of the pods on %s\n", host)
+	case !added.FormerExpiry.After(time.Now()):
+	case added.FormerIsRefused:
+		cmd.PrintErrf("warning: the former host's certificate cannot write, but until %s it can read the Secrets of the pods on %s\n", until, host)
+	default:
+		cmd.PrintErrf("warning: the former key's certificate can read and write as %s until %s; to refuse its writes, revoke the host before you replace it\n", host, until)
 	}
 }
 

@@ -33,48 +33,117 @@ func onOneHost(cmd *cobra.Command, change func(registry *hosts.Registry, host st
 func newHostsRevokeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "revoke NAME",
-		Short: "Cut a host off",
-		Long: `Refuse a host's writes at once, and give it no further certificate.
+		Short: "Cut a stolen host off",
+		Long: `Revoke a host's key for good, refuse its writes at once, and delete its Node and
+its pods. The output lists the Secrets that the host could read.
 
 Kubernetes cannot stop its reads before its client certificate expires.`,
 		Example: "  certrotor hosts revoke worker-1",
 	}
 	return onOneHost(cmd, func(registry *hosts.Registry, host string) (string, error) {
-		expires, err := registry.Revoke(cmd.Context(), host)
-		if err != nil {
+		evicted, err := registry.Revoke(cmd.Context(), host)
+		if !evicted.CutOff {
 			return "", err
 		}
 		reads := "The last client certificate on record has expired. One from before the pin could still read, until it expires."
-		if expires.IsZero() {
+		if expires := registry.Expiry(host); expires.IsZero() {
 			reads = "Kubernetes cannot stop its reads until its client certificate expires. None is on record: allow for the signer's longest lifetime."
 		} else if expires.After(time.Now()) {
 			reads = "Kubernetes cannot stop its reads until its client certificate expires, at " + expires.UTC().Format(time.RFC3339) + "."
 		}
-		if err := registry.CheckRevocationPolicy(cmd.Context()); err != nil {
-			return host + " is revoked.\n" + reads + "\n", fmt.Errorf("its writes may still go through: %w", err)
-		}
-		return host + " is revoked: it gets no further certificate, and its writes are refused.\n" + reads + "\n", nil
+		return host + " is revoked: it gets no further certificate, and its writes are refused.\n" + reads + "\n" + deleted(evicted, err) + exposed(evicted), err
 	})
+}
+
+func deleted(e hosts.Eviction, err error) string {
+	switch {
+	case err != nil:
+		return ""
+	case e.HadNode:
+		return fmt.Sprintf("Deleted its Node. Pods deleted: %d.\n", len(e.Pods))
+	}
+	return fmt.Sprintf("It had no Node. Pods deleted: %d.\n", len(e.Pods))
+}
+
+func exposed(e hosts.Eviction) (text string) {
+	list := func(heading string, names []string) {
+		if len(names) > 0 {
+			text += heading + "\n"
+		}
+		for _, name := range names {
+			text += "  " + oneLine(name) + "\n"
+		}
+	}
+	list("Its pods named these Secrets, so it could read them. Replace them:", e.Secrets)
+	list("It could act as these service accounts while their pods existed. Check what they did:", e.ServiceAccounts)
+	if e.WasControlPlane {
+		text += "It was a control-plane Node. If it held the cluster's CA key, replace that CA: no revocation helps against it.\n"
+	}
+	return text
 }
 
 func newHostsRemoveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "remove NAME",
-		Short: "Forget a host",
-		Long: `Delete a host's pin and its revocation. This cuts nothing off: for that, revoke it.
+		Short: "Retire a host",
+		Long: `Refuse a host's certificates, delete its pin, its Node and its pods, and free its
+name. Drain the Node first. A key that was revoked stays so.
 
-A revoked host is kept until its client certificate has expired.`,
+With --force, only delete the pin and lift the revocation, which cuts nothing off.`,
 		Example: "  certrotor hosts remove worker-1",
 	}
-	force := cmd.Flags().Bool("force", false, "lift a revocation even though the host's certificate may still be valid")
+	force := cmd.Flags().Bool("force", false, "forget the host and lift its revocation, so that its certificate works until it expires")
 	return onOneHost(cmd, func(registry *hosts.Registry, host string) (string, error) {
-		expires, err := registry.Remove(cmd.Context(), host, *force)
-		switch {
-		case err != nil:
-			return "", err
-		case expires.After(time.Now()):
-			return host + " is removed. Its client certificate works until " + expires.UTC().Format(time.RFC3339) + ".\n", nil
+		if !*force {
+			evicted, err := registry.Remove(cmd.Context(), host)
+			if err != nil {
+				return "", err
+			}
+			return host + " is removed: its certificates cannot write, and its name is free.\n" + deleted(evicted, nil), nil
 		}
-		return host + " is removed.\n", nil
+		expires := registry.Expiry(host)
+		lift, err := registry.Forget(cmd.Context(), host)
+		if err != nil {
+			return "", err
+		}
+		text := host + " is removed."
+		if lift.Lifted {
+			text = host + " is removed, and its revocation is lifted."
+		}
+		if expires.After(time.Now()) {
+			text += " Its client certificate works until " + expires.UTC().Format(time.RFC3339) + "."
+		}
+		if lift.EarlierStay {
+			text += "\nThe earlier hosts of that name stay refused. To lift that too, run this again."
+		}
+		return text + "\n", nil
 	})
+}
+
+func newHostsEnforceCommand() *cobra.Command {
+	var operator operatorFlags
+	cmd := &cobra.Command{
+		Use:   "enforce",
+		Short: "Put the stored revocations in force",
+		Long: `Write the admission policies from the Secret of revocations, and delete the Nodes
+and pods of revoked hosts. The other commands do that by themselves. Run this after
+an upgrade, a restore, or an edit of that Secret.`,
+		Example: "  certrotor hosts enforce",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			registry, err := operator.readHosts(cmd.Context())
+			if err != nil {
+				return err
+			}
+			err = registry.Enforce(cmd.Context(), func(host string, e hosts.Eviction) {
+				_, _ = fmt.Fprintf(cmd.OutOrStdout(), "%s is revoked, and still had a Node. Pods found: %d.\n%s", host, len(e.Pods), exposed(e))
+			})
+			if err == nil {
+				_, err = fmt.Fprintln(cmd.OutOrStdout(), "The revocations are in force, and the pins are protected from deletion.")
+			}
+			return err
+		},
+	}
+	operator.register(cmd.Flags())
+	return cmd
 }

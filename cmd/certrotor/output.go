@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -34,7 +35,7 @@ func (f *outputFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.commands, "exec", nil, "run this shell `command` after each change, with the facts in CERT_ variables; repeatable")
 	flags.StringVar(&f.pidFile, "pid-file", "", "signal the process in this `file` after each change")
 	flags.StringVar(&f.signal, "signal", "HUP", "`name` of the signal for --pid-file")
-	flags.DurationVar(&f.hookTimeout, "hook-timeout", 30*time.Second, "time limit for each try of --exec")
+	durationVar(flags, &f.hookTimeout, "hook-timeout", 30*time.Second, "time limit for each try of --exec")
 	flags.IntVar(&f.retries, "hook-retries", 5, "`number` of retries for --exec and --pid-file")
 }
 
@@ -44,14 +45,14 @@ func (f *outputFlags) hasOutput() bool {
 
 // output words each mistake in terms of the flags.
 func (f *outputFlags) output() (agent.Output, error) {
-	mode, err := strconv.ParseUint(strings.TrimPrefix(f.mode, "0o"), 8, 9)
+	mode, err := parseMode(f.mode)
 	output := agent.Output{
-		Dir: f.outDir, Mode: fs.FileMode(mode), Group: f.group, Commands: f.commands, PIDFile: f.pidFile, Signal: f.signal,
+		Dir: f.outDir, Mode: mode, Group: f.group, Commands: f.commands, PIDFile: f.pidFile, Signal: f.signal,
 		HookTimeout: f.hookTimeout, HookRetries: new(f.retries), Serve: f.serve, ClientCAFile: f.clientCA,
 	}
 	switch {
-	case err != nil || mode&0o400 == 0:
-		return output, fmt.Errorf("--out-mode %q is not a mode that the owner can read; write it like 0640", f.mode)
+	case err != nil:
+		return output, fmt.Errorf("--out-mode %q %w", f.mode, err)
 	case f.outDir == "" && (f.group != "" || mode != 0o600):
 		return output, errors.New("--out-mode and --out-group need --out-dir")
 	case f.hookTimeout <= 0 || f.retries < 0:
@@ -66,4 +67,20 @@ func (f *outputFlags) output() (agent.Output, error) {
 		return output, fmt.Errorf("--pid-file: %w", err)
 	}
 	return output, nil
+}
+
+// parseMode reads octal. Without a leading zero it takes only the usual modes, since Kubernetes writes 0640 as 416.
+func parseMode(text string) (fs.FileMode, error) {
+	mode, err := strconv.ParseUint(strings.TrimPrefix(text, "0o"), 8, 9)
+	isUsual := regexp.MustCompile(`^[4-7][04-7][045]$`).MatchString(text) && text[0] >= text[1] && text[1] >= text[2]
+	decimal, decimalErr := strconv.ParseUint(text, 10, 9)
+	switch {
+	case !strings.HasPrefix(text, "0") && !isUsual && decimalErr == nil && decimal&0o400 != 0:
+		return 0, fmt.Errorf("may be decimal, as Kubernetes writes modes; write it in octal with a leading zero, which would be %#o", decimal)
+	case err != nil || mode&0o400 == 0:
+		return 0, errors.New("is not a mode that the owner can read; write it like 0640")
+	case mode&0o002 != 0:
+		return 0, errors.New("would let everyone replace the key; write it like 0640")
+	}
+	return fs.FileMode(mode), nil
 }

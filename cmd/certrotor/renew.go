@@ -46,7 +46,7 @@ PATH is a folder, for every certificate in it, or one NAME-current.pem.`,
 		},
 	}
 	where.register(cmd.Flags())
-	cmd.Flags().DurationVar(&timeout, "timeout", 2*time.Minute, "how long to wait")
+	durationVar(cmd.Flags(), &timeout, "timeout", 2*time.Minute, "how long to wait")
 	return cmd
 }
 

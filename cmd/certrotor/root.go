@@ -34,6 +34,9 @@ Put each value of a repeatable flag on a line of its own.`,
 				return err
 			}
 			trimLists(cmd.Flags())
+			if err := checkPaths(cmd.Flags()); err != nil {
+				return err
+			}
 			a.handler = newSwitchedHandler(cmd.ErrOrStderr())
 			a.log = slog.New(a.handler)
 			if err := a.setLogging(a.logging); err != nil {

@@ -49,13 +49,13 @@ Times count from the join, whose own requests are left out. Write them as 30d,
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.IntVar(&s.Nodes, "nodes", 6000, "`number` of nodes, with one certificate each")
-	flags.Var((*longDuration)(&s.Lifetime), "lifetime", "lifetime of a certificate")
+	durationVar(flags, &s.Lifetime, "lifetime", s.Lifetime, "lifetime of a certificate")
 	flags.Float64Var(&s.Window.Threshold, "threshold", jitter.DefaultWindow().Threshold, "`share` of the lifetime that is left at the middle of the rotation window")
 	flags.Float64Var(&s.Window.Spread, "spread", jitter.DefaultWindow().Spread, "`share` of the lifetime from the window's middle to either end")
 	flags.IntVar(&s.Generations, "generations", 1, "`number` of rotations of each node")
-	flags.Var((*longDuration)(&s.RestartAt), "restart-at", "restart every node this long after the join")
-	flags.Var((*longDuration)(&s.OutageAt), "outage-at", "take the API down this long after the join")
-	flags.Var((*longDuration)(&s.OutageFor), "outage-for", "length of the outage")
+	durationVar(flags, &s.RestartAt, "restart-at", s.RestartAt, "restart every node this long after the join")
+	durationVar(flags, &s.OutageAt, "outage-at", s.OutageAt, "take the API down this long after the join")
+	durationVar(flags, &s.OutageFor, "outage-for", s.OutageFor, "length of the outage")
 	flags.Uint64Var(&s.Seed, "seed", 1, "`number` that picks the fleet; the same seed gives the same output")
 	flags.StringVarP(&output, "output", "o", "text", "`format`: text, svg or json")
 	return cmd

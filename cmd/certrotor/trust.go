@@ -72,7 +72,7 @@ Targets:
 func (f *trustFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.from, "from", nil, "a `source` of CAs (repeatable)")
 	flags.StringArrayVar(&f.to, "to", nil, "a `target` for the bundle (repeatable)")
-	flags.DurationVar(&f.overlap, "overlap", trust.DefaultOverlap, "how long a CA stays in caBundle targets after it leaves the sources; 0 for a compromised CA")
+	durationVar(flags, &f.overlap, "overlap", trust.DefaultOverlap, "how long a CA stays in caBundle targets after it leaves the sources; 0 for a compromised CA")
 	flags.StringVar(&f.sshKey, "ssh-key", "", "private key `file` for SFTP targets (default: id_ed25519, id_ecdsa or id_rsa in ~/.ssh)")
 	flags.StringVar(&f.knownHosts, "ssh-known-hosts", "", "`file` with the host keys of SFTP targets (default: ~/.ssh/known_hosts)")
 	f.operator.register(flags)

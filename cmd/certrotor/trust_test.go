@@ -41,7 +41,7 @@ func TestTrustSaysWhatIsWrong(t *testing.T) {
 		"--from file:a":                                          "--from and --to are required",
 		"--from file:a file:b --to file:c":                       "--from before each source",
 		"--from a --to file:b":                                   "file:PATH",
-		"--from file:a --to file:b --overlap -1s":                "negative",
+		"--from file:a --to file:b --overlap -1s":                "write a duration as",
 		"--from file:a --to crd:b":                               "--kubeconfig",
 		"--from file:a --to sftp://u@localhost/b --ssh-key lost": "lost",
 		"--from file:missing --to file:b":                        "file:missing",

@@ -11,6 +11,8 @@ type Status struct {
 	Err error
 	// Nodes and Pins are the numbers of Nodes and of pinned hosts in the cluster.
 	Nodes, Pins int
+	// Clones is the number of pinned hosts whose key a second machine has used.
+	Clones int
 	// Pending is the number of requests that nobody has decided, and
 	// OldestPending is when the oldest was created, or zero.
 	Pending       int

@@ -14,7 +14,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/certrotor/certrotor/internal/hosts/pin"
-	"github.com/certrotor/certrotor/internal/kube/listwatch"
 )
 
 // AddOptions vary [Registry.Add].
@@ -28,8 +27,10 @@ type AddOptions struct {
 type Addition struct {
 	Fingerprints []string
 	Unchanged    bool
-	// FormerExpiry is when the certificate from the replaced keys expires, or zero.
+	// FormerExpiry is when the certificate of the name's former host expires, or zero.
 	FormerExpiry time.Time
+	// FormerIsRefused means that this certificate can read, but not write.
+	FormerIsRefused bool
 }
 
 // A Conflict is why one host cannot be added, while others can.
@@ -42,12 +43,13 @@ func (r *Registry) Add(ctx context.Context, host string, keys []ssh.PublicKey, o
 	object := pin.New(host, keys...)
 	wanted := pin.Read(object)
 	current, isPinned := r.pinned[host]
-	revocation, isRevoked := r.revoked[host]
+	isRevoked := r.revoked.Blocks(host)
 	hasAll := true
 	for _, fingerprint := range wanted.Fingerprints {
+		revokedWith, keyIsRevoked := r.revokedKeys[fingerprint]
 		switch holder, isHeld := r.holders[fingerprint]; {
-		case slices.Contains(revocation.Fingerprints, fingerprint):
-			return Addition{}, conflict("the key %s of %s is revoked; give the host a new one, or undo that with: certrotor hosts remove %[2]s --force", fingerprint, host)
+		case keyIsRevoked:
+			return Addition{}, conflict("the key %s of %s is revoked; give the host a new one, or undo that with: certrotor hosts remove %s --force", fingerprint, host, revokedWith)
 		case isHeld && holder != host:
 			return Addition{}, conflict("the key %s of %s is also that of %s, so either could pose as the other; give each host a key of its own", fingerprint, host, holder)
 		case !slices.Contains(current.Fingerprints, fingerprint):
@@ -55,16 +57,16 @@ func (r *Registry) Add(ctx context.Context, host string, keys []ssh.PublicKey, o
 		}
 	}
 	switch {
-	case hasAll && !isRevoked && (!options.Replace || len(current.Fingerprints) == len(wanted.Fingerprints)):
+	case hasAll && !isRevoked && (!options.Replace || len(current.Fingerprints) == len(wanted.Fingerprints) && current.CloneSeen.IsZero()):
 		return Addition{Fingerprints: current.Fingerprints, Unchanged: true}, nil
 	case isRevoked && !options.Replace:
 		return Addition{}, conflict("%s is revoked; to give its name to new hardware, pass --replace", host)
 	case isPinned && !options.Replace:
 		return Addition{}, conflict("%s is pinned to another key; for new hardware, pass --replace", host)
 	}
-	added := Addition{Fingerprints: wanted.Fingerprints}
-	if isPinned || isRevoked {
-		added.FormerExpiry = r.expiry(host)
+	added := Addition{Fingerprints: wanted.Fingerprints, FormerIsRefused: isRevoked || !isPinned && r.revoked.Reuses(host)}
+	if isPinned && !hasAll || added.FormerIsRefused {
+		added.FormerExpiry = r.Expiry(host)
 	}
 	if !options.DryRun {
 		if err := r.writePin(ctx, object); err != nil {
@@ -75,21 +77,27 @@ func (r *Registry) Add(ctx context.Context, host string, keys []ssh.PublicKey, o
 	return added, nil
 }
 
-// writePin lifts a revocation last, so that the old key is never admitted in between.
+// writePin frees a revoked name last, so that the old key is never admitted in between.
 func (r *Registry) writePin(ctx context.Context, object *corev1.ConfigMap) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	if expires := r.expiry(object.Name); !expires.IsZero() {
-		object.Annotations = map[string]string{pin.ExpiresAnnotation: expires.UTC().Format(time.RFC3339)}
+	host := object.Name
+	if r.revoked.Blocks(host) {
+		// Whoever wrote the revocation may have left it unenforced, and the old host must file no further CSR.
+		if err := r.enforce(ctx, host); err != nil {
+			return err
+		}
 	}
-	if _, isPinned := r.pinned[object.Name]; isPinned {
+	object.Annotations = pin.Record{CertificateExpires: r.Expiry(host)}.Annotations()
+	if _, isPinned := r.pinned[host]; isPinned {
+		object.Annotations[pin.LatestAnnotation], object.Annotations[pin.CloneAnnotation] = "", ""
 		patch, _ := json.Marshal(object)
-		_, err = r.pins.Patch(ctx, object.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+		_, err = r.pins.Patch(ctx, host, types.MergePatchType, patch, metav1.PatchOptions{})
 	} else {
 		_, err = r.pins.Create(ctx, object, metav1.CreateOptions{})
 	}
-	if _, isRevoked := r.revoked[object.Name]; isRevoked && err == nil {
-		return r.setRevocation(ctx, object.Name, nil)
+	if err == nil && r.revoked.Blocks(host) {
+		return r.free(ctx, host, time.Time{})
 	}
 	return withAdvice(err)
 }

@@ -1,6 +1,7 @@
 package hosts
 
 import (
+	"bytes"
 	"crypto/hmac"
 	"crypto/sha1"
 	"encoding/base64"
@@ -50,6 +51,8 @@ type keyLine struct {
 	// hosts is empty for a key alone.
 	hosts string
 	key   ssh.PublicKey
+	// origin is the host in a comment of the form USER@HOST, as ssh-keygen writes it.
+	origin string
 }
 
 func parseKeyFile(data []byte) (*keyFile, error) {
@@ -106,6 +109,9 @@ func parseKeyLine(fields []string) (line keyLine, err error) {
 		if line.key != nil && line.key.Type() != fields[i] {
 			line.key = nil
 		}
+		if i+3 == len(fields) {
+			_, line.origin, _ = strings.Cut(fields[i+2], "@")
+		}
 	}
 	if certificate, ok := line.key.(*ssh.Certificate); ok {
 		line.key = certificate.Key
@@ -145,6 +151,9 @@ func (l keyLine) isFor(host string) bool {
 // keysOf returns the keys for a host's name. A file about one host, as from ssh-keyscan, may call it otherwise.
 func (f *keyFile) keysOf(host string) ([]ssh.PublicKey, error) {
 	var own, all []ssh.PublicKey
+	if err := f.checkBareKeys(); err != nil {
+		return nil, err
+	}
 	for _, line := range f.lines {
 		if line.isFor(host) {
 			own = append(own, line.key)
@@ -160,6 +169,27 @@ func (f *keyFile) keysOf(host string) ([]ssh.PublicKey, error) {
 		return all, nil
 	}
 	return nil, fmt.Errorf("it has several hosts, and none is called %s; pass only that host's lines, as from: ssh-keygen -F HOST", host)
+}
+
+// checkBareKeys refuses keys without host names that cannot all be one host's, which has one key of each type.
+func (f *keyFile) checkBareKeys() error {
+	var bare []keyLine
+	for _, line := range f.lines {
+		if line.hosts != "" {
+			continue
+		}
+		for _, other := range bare {
+			sameType, otherOrigin := line.key.Type() == other.key.Type(), line.origin != other.origin && line.origin != "" && other.origin != ""
+			if (sameType || otherOrigin) && !bytes.Equal(line.key.Marshal(), other.key.Marshal()) {
+				return fmt.Errorf("lines %d and %d look like the keys of two hosts, of which either could then pose as the other; "+
+					"give each host's file on its own, or start each line with its host's name", other.number, line.number)
+			}
+		}
+		if !slices.ContainsFunc(bare, func(other keyLine) bool { return other.key.Type() == line.key.Type() }) {
+			bare = append(bare, line)
+		}
+	}
+	return nil
 }
 
 // keysByHost gives each key to the first name on its line that is no IP, and adds the other lines to skipped.

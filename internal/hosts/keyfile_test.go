@@ -53,15 +53,19 @@ func TestReadKeysTakesFilesAsPeopleHaveThem(t *testing.T) {
 	fleet := "# w1:22 SSH-2.0-OpenSSH\n10.0.0.1,W1. " + a + "\n[w1]:2222 " + b + " a comment\n\nw2,w2.example.com\t" + c + "\n"
 
 	for name, test := range map[string]struct{ host, text, want string }{
-		"a .pub file":           {"w1", a + " root@w1\n", "w1=A 0"},
-		"several keys":          {"w1", a + "\n" + b, "w1=AB 0"},
-		"a host certificate":    {"w1", line(certificate), "w1=A 0"},
-		"known_hosts":           {"", fleet, "w1=AB w2=C 0"},
-		"one host of many":      {"w2.example.com", fleet, "w2.example.com=C 0"},
-		"a scan by IP":          {"w1", "10.0.0.1 " + a + "\n10.0.0.1 " + b, "w1=AB 0"},
-		"a revoked key":         {"", fleet + "@revoked * " + b, "w1=A w2=C 0"},
-		"lines that are no use": {"", "w1 " + a + "\n@cert-authority * " + b + "\n*.example.com " + b + "\n10.0.0.2 " + c + "\nw3 " + weak + "\nw4", "w1=A 5"},
+		"a .pub file":               {"w1", a + " root@w1\n", "w1=A 0"},
+		"several keys":              {"w1", a + "\n" + b, "w1=AB 0"},
+		"a key and its certificate": {"w1", a + " root@w1\n" + line(certificate) + " root@w1", "w1=AA 0"},
+		"two named keys of a type":  {"w1", "w1 " + b + "\nw1 " + c, "w1=BC 0"},
+		"a host certificate":        {"w1", line(certificate), "w1=A 0"},
+		"known_hosts":               {"", fleet, "w1=AB w2=C 0"},
+		"one host of many":          {"w2.example.com", fleet, "w2.example.com=C 0"},
+		"a scan by IP":              {"w1", "10.0.0.1 " + a + "\n10.0.0.1 " + b, "w1=AB 0"},
+		"a revoked key":             {"", fleet + "@revoked * " + b, "w1=A w2=C 0"},
+		"lines that are no use":     {"", "w1 " + a + "\n@cert-authority * " + b + "\n*.example.com " + b + "\n10.0.0.2 " + c + "\nw3 " + weak + "\nw4", "w1=A 5"},
 
+		"two hosts' keys":        {"w1", b + "\n" + a + "\n" + c, "lines 1 and 3 look like the keys of two hosts"},
+		"two hosts' comments":    {"w1", a + " root@w1\n" + b + " root@w2", "lines 1 and 2 look like the keys of two hosts"},
 		"a host that is missing": {"w3", fleet, "none is called w3"},
 		"no name":                {"", a, "hosts add NAME FILE"},
 		"a weak key":             {"w1", weak, "line 1: a host key must be"},

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/crypto/ssh"
 	certv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
@@ -25,18 +26,23 @@ import (
 
 // A Registry is a cluster's hosts, as one command has read them.
 type Registry struct {
-	conn    *kube.Conn
-	pins    *kube.Resource[*corev1.ConfigMap, *corev1.ConfigMapList]
-	secrets *kube.Resource[*corev1.Secret, *corev1.SecretList]
+	conn      *kube.Conn
+	pins      *kube.Resource[*corev1.ConfigMap, *corev1.ConfigMapList]
+	secrets   *kube.Resource[*corev1.Secret, *corev1.SecretList]
+	requests  csrClient
+	admission admission
 
-	pinned  map[string]pin.Pin
-	revoked map[string]pin.Revocation
-	// holders has the host of each pinned or revoked fingerprint.
-	holders map[string]string
+	pinned map[string]pin.Pin
+	// revoked is nil if there is no Secret.
+	revoked pin.Revocations
+	// holders has the host of each pinned fingerprint, and revokedKeys that of each revoked one.
+	holders, revokedKeys map[string]string
 	// offered has the keys that pending requests prove, and issued the last expiry in the requests that are left.
 	offered map[offer]ssh.PublicKey
 	issued  map[string]time.Time
 }
+
+type csrClient = *kube.Resource[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList]
 
 type offer struct{ host, fingerprint string }
 
@@ -50,24 +56,37 @@ func Read(ctx context.Context, conn *kube.Conn) (*Registry, error) {
 	pins, pinsErr := kube.ConfigMaps().On(conn, pin.Namespace)
 	secrets, secretsErr := kube.Secrets().On(conn, pin.Namespace)
 	requests, requestsErr := kube.CSRs().On(conn, "")
-	if err := cmp.Or(pinsErr, secretsErr, requestsErr); err != nil {
+	admission, admissionErr := newAdmission(conn)
+	if err := cmp.Or(pinsErr, secretsErr, requestsErr, admissionErr); err != nil {
 		return nil, err
 	}
 	r := Empty()
-	r.conn, r.pins, r.secrets = conn, pins, secrets
+	r.conn, r.pins, r.secrets, r.requests, r.admission = conn, pins, secrets, requests, admission
 	if err := pin.Stream(pins).Each(ctx, func(object *corev1.ConfigMap) { r.putPin(object.Name, pin.Read(object)) }); err != nil {
 		return nil, fmt.Errorf("list the pins: %w", err)
 	}
-	if err := pin.RevocationStream(secrets).Each(ctx, r.putRevocations); err != nil {
+	revoked, err := readRevocations(ctx, conn)
+	if err != nil {
 		return nil, fmt.Errorf("read the revocations: %w", err)
 	}
-	stream := listwatch.Stream[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList]{
-		API: requests, FieldSelector: "spec.signerName=" + certv1.KubeAPIServerClientKubeletSignerName,
-	}
-	if err := stream.Each(ctx, r.putRequest); err != nil {
+	r.setRevocations(revoked)
+	if err := csrStream(requests, "spec.signerName="+certv1.KubeAPIServerClientKubeletSignerName).Each(ctx, r.putRequest); err != nil {
 		return nil, fmt.Errorf("list the signing requests: %w", err)
 	}
 	return r, nil
+}
+
+func csrStream(client csrClient, selector string) listwatch.Stream[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList] {
+	return listwatch.Stream[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList]{API: client, FieldSelector: selector}
+}
+
+// readRevocations returns nil if there is no Secret.
+func readRevocations(ctx context.Context, conn *kube.Conn) (revoked pin.Revocations, err error) {
+	secrets, err := kube.Secrets().On(conn, pin.Namespace)
+	if err == nil {
+		err = pin.RevocationStream(secrets).Each(ctx, func(secret *corev1.Secret) { revoked = pin.ReadRevocations(secret) })
+	}
+	return revoked, err
 }
 
 func (r *Registry) putPin(host string, p pin.Pin) {
@@ -77,39 +96,41 @@ func (r *Registry) putPin(host string, p pin.Pin) {
 	}
 }
 
-func (r *Registry) putRevocations(secret *corev1.Secret) {
-	r.revoked = pin.Revocations(secret)
-	for host, revocation := range r.revoked {
-		for _, fingerprint := range revocation.Fingerprints {
-			r.holders[fingerprint] = host
-		}
-	}
+func (r *Registry) setRevocations(revoked pin.Revocations) {
+	r.revoked, r.revokedKeys = revoked, revoked.Keys()
 }
 
 func (r *Registry) putRequest(object *certv1.CertificateSigningRequest) {
-	if host, expires, ok := pin.Issued(object); ok {
-		r.issued[host] = latest(r.issued[host], expires)
+	if issued, ok := pin.Issued(object); ok {
+		r.issued[issued.Host] = lastOf(r.issued[issued.Host], issued.Expires)
 	}
 	if csrobject.IsDecided(object) {
 		return
 	}
-	request, requestErr := csrobject.Parse(object.Spec.Request)
-	proof, proofErr := hostkey.Verify(object)
-	if requestErr != nil || proofErr != nil {
-		return
-	}
-	host, isNode := strings.CutPrefix(request.Subject.CommonName, "system:node:")
-	if isNode && isName(host) {
-		r.offered[offer{host, ssh.FingerprintSHA256(proof.Key)}] = proof.Key
+	if proof, err := hostkey.Verify(object); err == nil && clientOf(object) != "" {
+		r.offered[offer{clientOf(object), ssh.FingerprintSHA256(proof.Key)}] = proof.Key
 	}
 }
 
-// expiry is that of the host's longest-lived client certificate on record, or zero.
-func (r *Registry) expiry(host string) time.Time {
-	return latest(r.pinned[host].CertificateExpires, r.revoked[host].CertificateExpires, r.issued[host])
+// clientOf returns the node whose client certificate a CSR asks for, or "".
+func clientOf(object *certv1.CertificateSigningRequest) string {
+	if object.Spec.SignerName != certv1.KubeAPIServerClientKubeletSignerName {
+		return ""
+	}
+	if request, _ := csrobject.Parse(object.Spec.Request); request != nil {
+		if host, isNode := strings.CutPrefix(request.Subject.CommonName, pin.NodeUser); isNode && isName(host) {
+			return host
+		}
+	}
+	return ""
 }
 
-func latest(times ...time.Time) time.Time { return slices.MaxFunc(times, time.Time.Compare) }
+// Expiry is that of the host's longest-lived client certificate on record, or zero.
+func (r *Registry) Expiry(host string) time.Time {
+	return lastOf(r.pinned[host].CertificateExpires, r.revoked[host].CertificateExpires, r.issued[host])
+}
+
+func lastOf(times ...time.Time) time.Time { return slices.MaxFunc(times, time.Time.Compare) }
 
 // Name returns text as the agent spells a Node's name.
 func Name(text string) (string, error) {
@@ -130,4 +151,11 @@ func get[T listwatch.Object, L listwatch.List](ctx context.Context, conn *kube.C
 		return object, err
 	}
 	return client.Get(ctx, name, metav1.GetOptions{})
+}
+
+func unlessNotFound(err error) error {
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	return err
 }

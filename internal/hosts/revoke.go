@@ -1,83 +1,284 @@
 package hosts
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
+	certv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/util/retry"
 
 	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/kube"
-	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 )
 
-// Revoke cuts a host off, and returns when its client certificate expires, or zero if none is on record.
+const (
+	// changeTimeout bounds a whole change to one host. Each change can be run again after it was cut short.
+	changeTimeout = 2 * time.Minute
+	// usualLifetime is the longest that a signer gives by default.
+	usualLifetime = 366 * 24 * time.Hour
+)
+
+// Revoke cuts a host off, and deletes its Node and its pods. The Eviction says how far that got, even with an error.
 // A host without a pin must have a Node or a certificate, so that a mistyped name is noticed.
-func (r *Registry) Revoke(ctx context.Context, host string) (expires time.Time, err error) {
-	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
+func (r *Registry) Revoke(ctx context.Context, host string) (Eviction, error) {
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	expires = r.expiry(host)
-	if !r.has(host) && expires.IsZero() {
+	if _, wasRevoked := r.revoked[host]; !r.has(host) && !wasRevoked && r.Expiry(host).IsZero() {
 		if _, err := get(ctx, r.conn, kube.Nodes(), "", host); err != nil {
-			return expires, fmt.Errorf("%s has no pin, and %w; see certrotor hosts list", host, err)
+			return Eviction{}, fmt.Errorf("%s has no pin, and %w; see certrotor hosts list", host, err)
 		}
 	}
-	fingerprints := slices.Concat(r.pinned[host].Fingerprints, r.revoked[host].Fingerprints)
-	slices.Sort(fingerprints)
-	value, err := pin.Revocation{Fingerprints: slices.Compact(fingerprints), CertificateExpires: expires}.Encode()
-	if err != nil {
-		return expires, err
+	revocation := r.revoked[host]
+	revocation.Fingerprints = slices.Compact(slices.Sorted(slices.Values(slices.Concat(revocation.Fingerprints, r.pinned[host].Fingerprints))))
+	if revocation.Earlier != nil {
+		revocation.Earlier = &pin.EarlierHosts{Fingerprints: revocation.Earlier.Fingerprints}
 	}
-	return expires, r.setRevocation(ctx, host, value)
+	return r.cutOff(ctx, host, revocation)
+}
+
+func (r *Registry) cutOff(ctx context.Context, host string, revocation pin.Revocation) (Eviction, error) {
+	revocation.Free, revocation.CertificateExpires = false, r.Expiry(host)
+	if err := r.store(ctx, host, &revocation); err != nil {
+		return Eviction{}, err
+	}
+	if err := r.enforce(ctx, host); err != nil {
+		return Eviction{}, fmt.Errorf("%s gets no further certificate, but its writes may still go through: %w", host, err)
+	}
+	// The signer would still answer what was approved.
+	err := r.deleteCSRs(ctx, host, func(object *certv1.CertificateSigningRequest) bool {
+		return csrobject.Condition(object, certv1.CertificateApproved) != nil && len(object.Status.Certificate) == 0
+	})
+	if err != nil {
+		return Eviction{}, err
+	}
+	return evict(ctx, r.conn, host)
 }
 
 func (r *Registry) has(host string) bool {
 	_, isPinned := r.pinned[host]
-	_, isRevoked := r.revoked[host]
-	return isPinned || isRevoked
+	return isPinned || r.revoked.Blocks(host)
 }
 
-// Remove forgets a host, and returns what Revoke does. Without force it keeps a
-// revocation until the certificate is known to have expired, since that could write again.
-func (r *Registry) Remove(ctx context.Context, host string, force bool) (expires time.Time, err error) {
-	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
+// Remove retires a host: its certificates are refused, its pin, Node and pods go, and its name is free.
+// A key that is revoked stays so.
+func (r *Registry) Remove(ctx context.Context, host string) (Eviction, error) {
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	expires = r.expiry(host)
-	_, isPinned := r.pinned[host]
-	_, isRevoked := r.revoked[host]
-	switch {
-	case !r.has(host):
-		return expires, fmt.Errorf("there is no host %s; see certrotor hosts list", host)
-	case isRevoked && !force && expires.IsZero():
-		return expires, fmt.Errorf("%s is revoked, and may still have a valid certificate; to let that write again, pass --force", host)
-	case isRevoked && !force && expires.After(time.Now()):
-		return expires, fmt.Errorf("%s is revoked, and its certificate is valid until %s; remove it after that, or let it write again with --force",
-			host, expires.UTC().Format(time.RFC3339))
+	if !r.has(host) {
+		return Eviction{}, errNoHost(host)
 	}
-	if isPinned {
-		err = r.pins.Delete(ctx, host, metav1.DeleteOptions{})
+	revocation, known := r.revoked[host]
+	var until time.Time
+	if !known || revocation.Free && !revocation.Earlier.Until.IsZero() {
+		until = lastOf(r.Expiry(host), time.Now().Add(usualLifetime)).UTC().Truncate(time.Second)
 	}
-	if isRevoked && err == nil {
-		err = r.setRevocation(ctx, host, nil)
+	evicted, err := r.cutOff(ctx, host, revocation)
+	if err == nil {
+		err = r.unpin(ctx, host)
 	}
-	return expires, err
+	if err == nil {
+		err = r.free(ctx, host, until)
+	}
+	return evicted, err
 }
 
-// setRevocation changes one key of the Secret, so that commands can run side by side. A nil value lifts it.
-func (r *Registry) setRevocation(ctx context.Context, host string, value []byte) error {
-	empty := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: pin.RevocationsName}}
+// A Lift is what [Registry.Forget] did.
+type Lift struct {
+	// Lifted means that certificates which were refused may write again, and EarlierStay that older ones may not.
+	Lifted, EarlierStay bool
+}
+
+// Forget deletes a host's pin, and lifts its revocation. That of an earlier host of the name
+// is lifted only if there is nothing else to forget.
+func (r *Registry) Forget(ctx context.Context, host string) (lift Lift, err error) {
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	revocation, known := r.revoked[host]
+	if !known && !r.has(host) {
+		return lift, errNoHost(host)
+	}
+	var rest *pin.Revocation
+	if revocation.Earlier != nil && r.has(host) {
+		rest = &pin.Revocation{CertificateExpires: r.Expiry(host), Earlier: revocation.Earlier, Free: true}
+	}
+	lift = Lift{Lifted: r.revoked.Blocks(host) || known && rest == nil, EarlierStay: rest != nil}
+	if err := r.unpin(ctx, host); err != nil || !lift.Lifted {
+		return lift, err
+	}
+	if err := r.store(ctx, host, rest); err != nil {
+		return lift, err
+	}
+	return lift, r.enforce(ctx, host)
+}
+
+func errNoHost(host string) error {
+	return fmt.Errorf("there is no host %s; see certrotor hosts list", host)
+}
+
+func (r *Registry) unpin(ctx context.Context, host string) error {
+	if _, isPinned := r.pinned[host]; !isPinned {
+		return nil
+	}
+	return unlessNotFound(r.pins.Delete(ctx, host, metav1.DeleteOptions{}))
+}
+
+// free opens a name that is cut off to new certificates only. An approver lists the certificate of
+// any CSR for a free name, and trusts that admission has seen who filed one, so the old CSRs go first.
+func (r *Registry) free(ctx context.Context, host string, until time.Time) error {
+	err := r.deleteCSRs(ctx, host, func(object *certv1.CertificateSigningRequest) bool {
+		return object.Spec.Username == pin.NodeUser+host || csrobject.IsDecided(object)
+	})
+	if err != nil {
+		return err
+	}
+	if err := r.forgetLapsed(ctx); err != nil {
+		return err
+	}
+	if err := r.unlist(ctx, func(name string) bool { return name == host }); err != nil {
+		return err
+	}
+	old := r.revoked[host]
+	freed := pin.Revocation{CertificateExpires: r.Expiry(host), Earlier: &pin.EarlierHosts{Fingerprints: old.Keys(), Until: until}, Free: true}
+	if err := r.store(ctx, host, &freed); err != nil {
+		return err
+	}
+	return r.enforce(ctx, host)
+}
+
+// deleteCSRs deletes, of the CSRs that host filed or that are for its client certificate, those that match.
+func (r *Registry) deleteCSRs(ctx context.Context, host string, matches func(*certv1.CertificateSigningRequest) bool) error {
+	var names []string
+	err := csrStream(r.requests, "").Each(ctx, func(object *certv1.CertificateSigningRequest) {
+		if matches(object) && (object.Spec.Username == pin.NodeUser+host || clientOf(object) == host) {
+			names = append(names, object.Name)
+		}
+	})
+	for _, name := range names {
+		err = cmp.Or(err, unlessNotFound(r.requests.Delete(ctx, name, metav1.DeleteOptions{})))
+	}
+	if err != nil {
+		return fmt.Errorf("delete the CSRs of %s: %w", host, err)
+	}
+	return nil
+}
+
+// store changes one field of the Secret, so that commands can run side by side. Nil deletes it.
+func (r *Registry) store(ctx context.Context, host string, revocation *pin.Revocation) error {
 	if r.revoked == nil {
+		empty := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: pin.RevocationsName}}
 		if _, err := r.secrets.Create(ctx, empty, metav1.CreateOptions{}); err != nil && !apierrors.IsAlreadyExists(err) {
 			return withAdvice(err)
 		}
 	}
+	var value []byte
+	if revocation != nil {
+		value = revocation.Encode()
+	}
 	patch, _ := json.Marshal(map[string]map[string][]byte{"data": {host: value}})
-	_, err := r.secrets.Patch(ctx, pin.RevocationsName, types.MergePatchType, patch, metav1.PatchOptions{})
+	secret, err := r.secrets.Patch(ctx, pin.RevocationsName, types.MergePatchType, patch, metav1.PatchOptions{})
+	if err != nil {
+		return fmt.Errorf("write the revocation of %s: %w", host, err)
+	}
+	r.setRevocations(pin.ReadRevocations(secret))
+	return nil
+}
+
+// forgetLapsed drops the removed hosts whose certificates have all expired.
+func (r *Registry) forgetLapsed(ctx context.Context) error {
+	return retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+		secret, err := r.secrets.Get(ctx, pin.RevocationsName, metav1.GetOptions{})
+		if err != nil {
+			return unlessNotFound(err)
+		}
+		revoked, before := pin.ReadRevocations(secret), len(secret.Data)
+		maps.DeleteFunc(secret.Data, func(name string, _ []byte) bool {
+			return revoked.Reuses(name) && !revoked[name].Earlier.Until.IsZero() && revoked[name].Earlier.Until.Before(time.Now())
+		})
+		if len(secret.Data) == before {
+			return nil
+		}
+		if _, err = r.secrets.Update(ctx, secret, metav1.UpdateOptions{}); err != nil {
+			return err
+		}
+		return r.unlist(ctx, func(name string) bool { _, was := revoked[name]; return was && secret.Data[name] == nil })
+	})
+}
+
+// unlist takes names out of the Role of successors. It makes that Role and its binding if they are missing.
+func (r *Registry) unlist(ctx context.Context, goes func(name string) bool) error {
+	roles, rolesErr := kube.Roles().On(r.conn, pin.Namespace)
+	bindings, bindingsErr := kube.RoleBindings().On(r.conn, pin.Namespace)
+	if err := cmp.Or(rolesErr, bindingsErr); err != nil {
+		return err
+	}
+	name := metav1.ObjectMeta{Name: pin.SuccessorsName}
+	_, roleErr := roles.Create(ctx, &rbacv1.Role{ObjectMeta: name}, metav1.CreateOptions{})
+	_, bindingErr := bindings.Create(ctx, &rbacv1.RoleBinding{
+		ObjectMeta: name, RoleRef: rbacv1.RoleRef{Kind: "Role", Name: name.Name}, Subjects: []rbacv1.Subject{{Kind: rbacv1.GroupKind, Name: "system:nodes"}},
+	}, metav1.CreateOptions{})
+	for _, err := range []error{roleErr, bindingErr} {
+		if err != nil && !apierrors.IsAlreadyExists(err) {
+			return fmt.Errorf("make the Role %s: %w", name.Name, withAdvice(err))
+		}
+	}
+	return retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+		role, err := roles.Get(ctx, name.Name, metav1.GetOptions{})
+		if err == nil {
+			role.Rules = slices.DeleteFunc(role.Rules, func(rule rbacv1.PolicyRule) bool { return goes(pin.SuccessorOf(rule)) })
+			_, err = roles.Update(ctx, role, metav1.UpdateOptions{})
+		}
+		return err
+	})
+}
+
+// enforce returns once the API server treats host as the Secret says.
+func (r *Registry) enforce(ctx context.Context, host string) error {
+	revoked, err := r.admission.enforce(ctx)
+	switch {
+	case err != nil:
+		return err
+	case revoked.Blocks(host):
+		return r.admission.await(ctx, host, revokedMessage)
+	case revoked.Reuses(host):
+		return r.admission.await(ctx, host, earlierMessage)
+	}
+	return r.admission.await(ctx, host, "")
+}
+
+// Enforce makes the cluster agree with the Secret of revocations, whoever wrote that.
+// It calls evicted for each revoked host that still had a Node.
+func (r *Registry) Enforce(ctx context.Context, evicted func(host string, e Eviction)) error {
+	setup, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	if err := cmp.Or(r.forgetLapsed(setup), r.unlist(setup, func(string) bool { return false })); err != nil {
+		return err
+	}
+	names := slices.Sorted(maps.Keys(r.revoked))
+	if len(names) == 0 {
+		_, err := r.admission.enforce(setup)
+		return err
+	}
+	if err := r.enforce(setup, names[0]); err != nil {
+		return err
+	}
+	present, err := nodeNames(setup, r.conn)
+	for _, host := range names {
+		if err == nil && r.revoked.Blocks(host) && present[host] {
+			var e Eviction
+			e, err = evict(ctx, r.conn, host)
+			evicted(host, e)
+		}
+	}
 	return err
 }

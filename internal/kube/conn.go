@@ -35,6 +35,13 @@ func Connect(config *rest.Config) (*Conn, error) {
 	return &Conn{config: config, client: client}, nil
 }
 
+// As returns a Conn whose requests impersonate a user.
+func (c *Conn) As(user rest.ImpersonationConfig) (*Conn, error) {
+	config := rest.CopyConfig(c.config)
+	config.Impersonate = user
+	return Connect(config)
+}
+
 // throttling turns a 429 into an error that carries its Retry-After header,
 // which client-go drops when the body is a Status without details.
 type throttling struct{ next http.RoundTripper }
@@ -74,6 +81,18 @@ func (c *Conn) Ping(ctx context.Context) error {
 	}
 	_, err = io.Copy(io.Discard, response.Body)
 	return err
+}
+
+// PingAnew is Ping on a connection of its own, which meets the server's present certificate.
+func (c *Conn) PingAnew(ctx context.Context) error {
+	config := rest.CopyConfig(c.config)
+	config.NextProtos = []string{"http/1.1"} // This keeps it out of the pool that client-go shares.
+	fresh, err := Connect(config)
+	if err != nil {
+		return err
+	}
+	defer fresh.CloseIdle()
+	return fresh.Ping(ctx)
 }
 
 // CloseIdle closes the connections that no request is using.

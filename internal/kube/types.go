@@ -3,6 +3,7 @@ package kube
 import (
 	certv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -55,4 +56,29 @@ func ConfigMaps() Type[*corev1.ConfigMap, *corev1.ConfigMapList] {
 // Services describes Services.
 func Services() Type[*corev1.Service, *corev1.ServiceList] {
 	return TypeOf[corev1.Service, corev1.ServiceList](corev1.SchemeGroupVersion.WithResource("services"), "Service")
+}
+
+// Pods describes Pods.
+func Pods() Type[*corev1.Pod, *corev1.PodList] {
+	return TypeOf[corev1.Pod, corev1.PodList](corev1.SchemeGroupVersion.WithResource("pods"), "Pod")
+}
+
+// Claims describes PersistentVolumeClaims.
+func Claims() Type[*corev1.PersistentVolumeClaim, *corev1.PersistentVolumeClaimList] {
+	return TypeOf[corev1.PersistentVolumeClaim, corev1.PersistentVolumeClaimList](corev1.SchemeGroupVersion.WithResource("persistentvolumeclaims"), "PersistentVolumeClaim")
+}
+
+// Volumes describes PersistentVolumes.
+func Volumes() Type[*corev1.PersistentVolume, *corev1.PersistentVolumeList] {
+	return TypeOf[corev1.PersistentVolume, corev1.PersistentVolumeList](corev1.SchemeGroupVersion.WithResource("persistentvolumes"), "PersistentVolume")
+}
+
+// Roles describes Roles.
+func Roles() Type[*rbacv1.Role, *rbacv1.RoleList] {
+	return TypeOf[rbacv1.Role, rbacv1.RoleList](rbacv1.SchemeGroupVersion.WithResource("roles"), "Role")
+}
+
+// RoleBindings describes RoleBindings.
+func RoleBindings() Type[*rbacv1.RoleBinding, *rbacv1.RoleBindingList] {
+	return TypeOf[rbacv1.RoleBinding, rbacv1.RoleBindingList](rbacv1.SchemeGroupVersion.WithResource("rolebindings"), "RoleBinding")
 }

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"golang.org/x/crypto/ssh"
 	corev1 "k8s.io/api/core/v1"
@@ -19,10 +18,10 @@ import (
 const (
 	// Namespace holds the pins, the revocations and the hosts' shared credential.
 	Namespace = "certrotor-hosts"
+	// NodeUser, followed by a Node's name, is that node's user.
+	NodeUser = "system:node:"
 	// Label marks a pin. Its value is the format's version.
 	Label = "certrotor.io/pin"
-	// ExpiresAnnotation is the latest expiry of the host's client certificates that an approver has seen.
-	ExpiresAnnotation = "certrotor.io/certificate-expires"
 
 	version   = "v1"
 	keysField = "keys"
@@ -37,8 +36,7 @@ func Stream(api listwatch.API[*corev1.ConfigMapList]) listwatch.Stream[*corev1.C
 type Pin struct {
 	// Fingerprints are sorted, and in the form that ssh-keygen -l prints.
 	Fingerprints []string
-	// CertificateExpires is zero if no certificate has been seen.
-	CertificateExpires time.Time
+	Record
 	// Err says why the pin cannot be read. It then holds the name, and admits no key.
 	Err error
 }
@@ -59,8 +57,7 @@ func New(name string, keys ...ssh.PublicKey) *corev1.ConfigMap {
 
 // Read returns the pin in a ConfigMap, which a person may have written.
 func Read(object *corev1.ConfigMap) Pin {
-	var p Pin
-	p.CertificateExpires, _ = time.Parse(time.RFC3339, object.Annotations[ExpiresAnnotation])
+	p := Pin{Record: readRecord(object.Annotations)}
 	p.Fingerprints, p.Err = fingerprints(object)
 	return p
 }

@@ -41,8 +41,23 @@ func TestAnUnreadablePinAdmitsNoKey(t *testing.T) {
 
 func TestARevocationHoldsWhateverItSays(t *testing.T) {
 	const value = `{"version":"v1","fingerprints":["` + fingerprint + `"],"certificateExpires":"` + expires + `"}`
-	all := pin.Revocations(&corev1.Secret{Data: map[string][]byte{"w1": []byte(value), "w2": []byte("stolen"), "w3": nil}})
-	if again, err := all["w1"].Encode(); len(all) != 3 || err != nil || string(again) != value {
-		t.Errorf("got %+v, and %s, %v", all, again, err)
+	all := pin.ReadRevocations(&corev1.Secret{Data: map[string][]byte{"w1": []byte(value), "w2": []byte("stolen"), "w3": nil}})
+	if again := all["w1"].Encode(); len(all) != 3 || string(again) != value {
+		t.Errorf("got %+v, and %s", all, again)
+	}
+}
+
+func TestOnlyAWholeRecordFreesAName(t *testing.T) {
+	for value, free := range map[string]bool{
+		`{"version":"v1","earlier":{},"free":true}`:                  true,
+		`{"version":"v1","earlier":{}}`:                              false,
+		`{"version":"v1","free":true}`:                               false,
+		`{"version":"v2","earlier":{},"free":true}`:                  false,
+		`{"version":"v1","earlier":{},"free":true,"fingerprints":1}`: false,
+	} {
+		all := pin.ReadRevocations(&corev1.Secret{Data: map[string][]byte{"w1": []byte(value)}})
+		if all.Blocks("w1") == free || all.Reuses("w1") != free || all.Blocks("w2") || all.Reuses("w2") {
+			t.Errorf("%s gives %+v", value, all)
+		}
 	}
 }

@@ -1,8 +1,13 @@
 package approver_test
 
 import (
+	"bufio"
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
+	"net"
+	"net/http"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -12,6 +17,9 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/certrotor/certrotor/approver"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 // services lists nothing, and has a watch that the test feeds.
@@ -76,4 +84,50 @@ func TestTheServiceIPIsLearnedFirstAndNeverApproved(t *testing.T) {
 		s.want(waiting, reserved)
 		s.want(s.ask("node-1", "10.0.96.1"), reserved)
 	})
+}
+
+func TestTheAPIServersNamesGoOnlyToAControlPlaneNode(t *testing.T) {
+	for name, want := range map[string]string{
+		"10.0.0.100": "Waiting ReservedName", "api.test": "Waiting ReservedName", "a.wild.test": "Waiting ReservedName",
+		"10.0.0.101": approved, "a.b.wild.test": approved, "wild.test": approved,
+	} {
+		inScene(t, func(s *scene) {
+			s.config.AllowDNS = []string{".*"}
+			s.config.Nodes = nodesOverTLS{s.Nodes(), testpki.NewCA("ca").Leaf(func(c *x509.Certificate) {
+				c.DNSNames, c.IPAddresses = []string{"API.test", "*.wild.test"}, []net.IP{net.ParseIP("10.0.0.100")}
+			}).TLS}
+			s.SetAddresses("node-1", name)
+			request := s.ask("node-1", name)
+			s.start()
+			s.wantOutcome(request, want)
+			s.SetNode(&corev1.Node{
+				ObjectMeta: metav1.ObjectMeta{Name: "node-1", Labels: map[string]string{"node-role.kubernetes.io/control-plane": ""}},
+				Status:     corev1.NodeStatus{Addresses: []corev1.NodeAddress{{Address: name}}},
+			})
+			s.want(request, approved)
+		})
+	}
+}
+
+// nodesOverTLS makes an HTTPS request before each list, as a real client does.
+type nodesOverTLS struct {
+	approver.NodeClient
+	server *tls.Certificate
+}
+
+func (c nodesOverTLS) List(ctx context.Context, options metav1.ListOptions) (*corev1.NodeList, error) {
+	near, far := net.Pipe()
+	go func() {
+		conn := tls.Server(far, &tls.Config{Certificates: []tls.Certificate{*c.server}})
+		_, _ = http.ReadRequest(bufio.NewReader(conn))
+		_ = far.Close()
+	}()
+	transport := &http.Transport{
+		TLSClientConfig: &tls.Config{InsecureSkipVerify: true},
+		DialContext:     func(context.Context, string, string) (net.Conn, error) { return near, nil },
+	}
+	if response, err := transport.RoundTrip(testpki.Must(http.NewRequestWithContext(ctx, http.MethodGet, "https://api.test", nil))); err == nil {
+		_ = response.Body.Close()
+	}
+	return c.NodeClient.List(ctx, options)
 }
