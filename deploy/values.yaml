@@ -19,22 +19,20 @@ approver:
     requests: {cpu: 20m, memory: 64Mi}
     limits: {memory: 256Mi}
   nodeSelector: {}
-  # Whoever controls a node that runs this pod can approve requests.
-  affinity:
-    nodeAffinity:
-      preferredDuringSchedulingIgnoredDuringExecution:
-      - weight: 100
-        preference:
-          matchExpressions:
-          - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+  # Whoever controls a node that runs this pod can approve CSRs, so it runs on control-plane Nodes only.
+  # On a cluster that has none, name Nodes that you trust as much: a nodeSelector or a required nodeAffinity replaces that rule.
+  affinity: {}
   tolerations:
   - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
 
 # The approver also decides client requests, by each host's key. Read docs/hosts.md first.
 hostKeys:
-  enabled: false
+  # Off unless set. Once it is on, an upgrade must say true or false.
+  # enabled: true
   firstUse: false
-  # A pattern for the names of nodes that may renew with no host key. Any other kubelet no longer can.
+  # Keeps a Node without a pin from renewing its own certificate.
+  required: false
+  # A pattern for the names of nodes that need no host key, even when required. They may also join with a bootstrap token.
   plainKubelets: ""
 
 # Lets bootstrap tokens and nodes get client certificates. kubeadm has arranged that already.
@@ -57,8 +55,10 @@ trust:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 128Mi}
   nodeSelector: {}
+  # As for the approver: control-plane Nodes only, unless you require others.
   affinity: {}
-  tolerations: []
+  tolerations:
+  - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
 
 # "certrotor fleet status" as an exporter.
 fleet:

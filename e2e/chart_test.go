@@ -77,6 +77,16 @@ func TestChartAndBasesRunTheSamePods(t *testing.T) {
 	}
 }
 
+func TestPrivilegedPodsRunOnTheControlPlaneUnlessOtherNodesAreRequired(t *testing.T) {
+	const preferred = "approver.affinity.nodeAffinity.preferredDuringSchedulingIgnoredDuringExecution[0].weight=1"
+	for values, want := range map[string]bool{"approver.replicas=2": true, preferred: true, "approver.nodeSelector.pool=system": false} {
+		pod := decode[appsv1.Deployment](render(t, "default", values)["Deployment certrotor-approver"]).Spec.Template.Spec
+		if got := pod.Affinity != nil && strings.Contains(pod.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.String(), "control-plane"); got != want {
+			t.Errorf("with %s, the affinity is %v", values, pod.Affinity)
+		}
+	}
+}
+
 func TestChartNamesAMistake(t *testing.T) {
 	for values, want := range map[string]string{
 		"image.tag=":                                      "image.tag or image.digest",

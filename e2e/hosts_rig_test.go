@@ -10,9 +10,11 @@ import (
 	"testing"
 
 	certv1 "k8s.io/api/certificates/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/certrotor/certrotor/internal/hosts"
@@ -135,8 +137,38 @@ func clientFor(kubeconfig string) *kubernetes.Clientset {
 	return kubernetes.NewForConfigOrDie(testpki.Must(clientcmd.BuildConfigFromFlags("", kubeconfig)))
 }
 
-// write changes the host's Node with the host's own certificate.
+// write files an Event with the host's own certificate, which needs no Node.
 func (h keyedHost) write() error {
-	_, err := clientFor(h.path("kubeconfig")).CoreV1().Nodes().Patch(h.t.Context(), h.name, types.MergePatchType, []byte(`{"metadata":{"annotations":{"a":"b"}}}`), metav1.PatchOptions{})
+	return writeAs(h.t, testpki.Must(clientcmd.BuildConfigFromFlags("", h.path("kubeconfig"))))
+}
+
+func writeAs(t testing.TB, config *rest.Config) error {
+	event := &corev1.Event{ObjectMeta: metav1.ObjectMeta{GenerateName: "probe-"}}
+	_, err := kubernetes.NewForConfigOrDie(config).CoreV1().Events("default").Create(t.Context(), event, metav1.CreateOptions{})
 	return err
+}
+
+// credential is a copy of the host's present client certificate and key.
+func (h keyedHost) credential() *rest.Config {
+	pair := testfiles.Read(h.path("kubelet-client-current.pem"))
+	return &rest.Config{Host: h.URL, TLSClientConfig: rest.TLSClientConfig{CAData: h.CA.Cert, CertData: pair, KeyData: pair}}
+}
+
+func (r *hostsRig) wantRefused(want string, credentials ...*rest.Config) {
+	r.t.Helper()
+	for i, config := range credentials {
+		if err := writeAs(r.t, config); !apierrors.IsForbidden(err) || !strings.Contains(err.Error(), want) {
+			r.t.Errorf("a write with certificate %d ended with %v, want %q", i, err, want)
+		}
+	}
+}
+
+func (h keyedHost) renew(flags ...string) error {
+	return exec.Command(binary, append([]string{"renew", h.path("kubelet-client-current.pem")}, flags...)...).Run()
+}
+
+// awaitRequest returns the name of the host's first client CSR.
+func (h keyedHost) awaitRequest() string {
+	controlplane.Await(h.t, "a CSR", func() bool { return len(h.requests(clientSigner)) > 0 })
+	return h.requests(clientSigner)[0].Name
 }

@@ -5,9 +5,11 @@ package e2e
 import (
 	"bytes"
 	"crypto/rand"
+	"crypto/sha256"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,8 +19,6 @@ import (
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
-	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/certrotor/certrotor/internal/hosts"
@@ -40,10 +40,17 @@ func TestHosts(t *testing.T) {
 		{"return", (*hostsRig).testReturn},
 		{"another host's name", (*hostsRig).testImpostors},
 		{"revoke", (*hostsRig).testRevoke},
+		{"revoke takes the Node and its pods", (*hostsRig).testEviction},
+		{"revocations side by side", (*hostsRig).testManyRevocations},
 		{"new hardware", (*hostsRig).testNewHardware},
+		{"retire", (*hostsRig).testRetire},
+		{"a clone", (*hostsRig).testClone},
+		{"the shared credential", (*hostsRig).testSharedCredential},
+		{"an existing node", (*hostsRig).testExistingNode},
 		{"a fleet moves over", (*hostsRig).testMovingOver},
 		{"SSH host keys from Git", (*hostsRig).testGitOps},
 		{"a missing policy", (*hostsRig).testMissingPolicy},
+		{"deleting the base", (*hostsRig).testDeletingTheBase},
 	} {
 		t.Run(part.name, func(t *testing.T) {
 			r := *rig
@@ -60,6 +67,7 @@ func (r *hostsRig) testRights() {
 		shared + " create configmaps", shared + " list secrets",
 		"--as=system:node:a --as-group=system:nodes create configmaps", "--as=system:node:a --as-group=system:nodes patch secrets/revoked",
 		"--as=" + approverUser + " patch secrets/revoked", "--as=" + approverUser + " list secrets", "--as=" + approverUser + " delete configmaps",
+		"--as=" + approverUser + " patch validatingadmissionpolicies/certrotor-revocations", "--as=" + approverUser + " create rolebindings",
 	} {
 		args := append([]string{"--kubeconfig", r.AdminKubeconfig, "--cache-dir", r.Dir + "/kubectl", "-n", "certrotor-hosts", "auth", "can-i"}, strings.Fields(question)...)
 		if out, _ := exec.Command(filepath.Join(r.Bin, "kubectl"), args...).Output(); !bytes.HasPrefix(out, []byte("no")) {
@@ -153,68 +161,16 @@ func (r *hostsRig) testImpostors() {
 	}
 }
 
-func (r *hostsRig) testRevoke() {
-	r.launchReady("--hosts")
-	h, other := r.newServingHost("--lifetime", "10m"), r.newServingHost()
-	expires := testpki.Must(pemfile.Load(h.path("kubelet-client-current.pem"))).Certificates[0].NotAfter.UTC().Format(time.RFC3339)
-	controlplane.Await(r.t, "the expiry on the pin", func() bool {
-		return strings.Contains(r.Kubectl("-n", "certrotor-hosts", "get", "configmap", h.name, "-o", "yaml"), expires)
-	})
-	r.Kubectl("delete", "csr", "--all")
-	waiting := r.ask(h.name, "127.5.0.1")
-	check(r.t, h.write())
-
-	r.wantRefusal("mistyped has no pin", "revoke", "mistyped")
-	r.wantOutput("expires, at "+expires, "revoke", h.name)
-	controlplane.Await(r.t, "a refused write", func() bool { return apierrors.IsForbidden(h.write()) })
-	r.wantVerdict(waiting, "Denied HostRevoked")
-	r.Kubectl("apply", "--kustomize", "../deploy/hosts")
-	nodes := clientFor(h.path("kubeconfig")).CoreV1().Nodes()
-	node := testpki.Must(nodes.Get(r.t.Context(), h.name, metav1.GetOptions{}))
-	node.Status.Phase = corev1.NodeRunning
-	if _, err := nodes.UpdateStatus(r.t.Context(), node, metav1.UpdateOptions{}); err == nil || !strings.Contains(err.Error(), "revoked") {
-		r.t.Errorf("a write of its status: %v", err)
-	}
-	check(r.t, other.write())
-	thief := r.twin(h)
-	thief.boot("--host-key", h.key)
-	r.awaitCondition(h, "Denied HostRevoked")
-
-	r.wantRefusal("is revoked; give the host a new one", "add", h.name, h.publicKey, "--replace")
-	r.wantRefusal("pass --replace", "add", h.name, thief.publicKey)
-	r.wantRefusal("valid until "+expires, "remove", h.name)
-	if r.listed(h.name, hosts.Revoked).Fingerprints == nil {
-		r.t.Error("it is not listed as revoked")
-	}
-	r.wantOutput("works until "+expires, "remove", h.name, "--force")
-	controlplane.Await(r.t, "a write", func() bool { return h.write() == nil })
-	r.wantRefusal("there is no host", "remove", h.name)
-}
-
-func (r *hostsRig) testNewHardware() {
-	r.launchReady("--hosts")
-	old := r.newServingHost()
-	for _, revoked := range []bool{false, true} {
-		old.Kill()
-		if revoked {
-			r.hosts("revoke", old.name)
-		}
-		next := r.twin(old)
-		next.start()
-		r.wantRefusal("pass --replace", "add", next.name, next.publicKey)
-		r.wantRefusal("is also that of "+old.name, "add", "clone", old.publicKey)
-		r.wantOutput("the former key's certificate", "add", next.name, next.publicKey, "--replace")
-		next.awaitServing(next.name)
-		old = next
-	}
-}
-
 func (r *hostsRig) testMovingOver() {
 	h := r.newHost()
-	r.launchReady("--hosts", "--first-use", "--plain-kubelets", h.name)
+	replica := r.launchReady("--hosts", "--first-use", "--plain-kubelets", h.name)
 	testfiles.Write(h.path("bootstrap"), testfiles.Read(r.BootstrapKubeconfig()))
-	h.boot().awaitServing(h.name)
+	h.boot()
+	r.wantLeftPending(replica, h.awaitRequest(), "NodeExists")
+	r.Kubectl("delete", "node", h.name)
 	r.awaitCondition(h, "Approved PlainKubelet")
+	r.SetAddresses(h.name, h.name)
+	h.awaitServing(h.name)
 	h.start().awaitServing(h.name)
 	check(r.t, exec.Command(binary, "renew", h.path("kubelet-client-current.pem")).Run())
 	r.awaitCondition(h, "Approved HostKeyPinned")
@@ -236,12 +192,89 @@ func (r *hostsRig) testGitOps() {
 	h.start().awaitServing(h.name)
 }
 
+func (r *hostsRig) testExistingNode() {
+	h := r.newHost()
+	lenient := r.launchReady("--hosts", "--plain-kubelets", h.name)
+	testfiles.Write(h.path("bootstrap"), testfiles.Read(r.BootstrapKubeconfig()))
+	h.boot().awaitServing(h.name)
+	lenient.Kill()
+
+	byDefault := r.launchReady("--hosts")
+	check(r.t, h.renew())
+	r.awaitCondition(h, "Approved SelfRenewal")
+	byDefault.Kill()
+
+	strict := r.launchReady("--hosts", "--require-host-keys")
+	if h.renew("--timeout", "2s") == nil || strict.metric(`certrotor_approver_waiting_requests{reason="ProofMissing"}`) < 1 {
+		r.t.Errorf("it renewed without a key, or does not count as waiting:\n%s", strict.Log())
+	}
+}
+
+func (r *hostsRig) testClone() {
+	replica := r.launchReady("--hosts")
+	h := r.newServingHost()
+	wiped := r.twin(h)
+	for range 3 {
+		check(r.t, h.renew())
+	}
+	wiped.boot("--host-key", h.key).awaitServing(h.name)
+	check(r.t, wiped.renew())
+	if strings.Contains(replica.Log(), "superseded") || !r.listed(h.name, hosts.Pinned).CloneSeen.IsZero() {
+		r.t.Fatalf("renewals and a return count as a clone:\n%s", replica.Log())
+	}
+
+	// The pin alone must tell, as it does after an hour.
+	latest := testpki.Must(pemfile.Load(wiped.path("kubelet-client-current.pem"))).Certificates[0]
+	controlplane.Await(r.t, "the certificate on the pin", func() bool {
+		return strings.Contains(r.Kubectl("-n", "certrotor-hosts", "get", "configmap", h.name, "-o", "json"), fmt.Sprintf("%x", sha256.Sum256(latest.Raw)))
+	})
+	replica.Kill()
+	r.Kubectl("delete", "csr", "--all")
+	replica = r.launchReady("--hosts")
+	check(r.t, h.renew())
+	controlplane.Await(r.t, "the clone in the metrics", func() bool { return replica.metric("certrotor_approver_cloned_hosts") == 1 })
+	r.wantOutput(h.name+" has a clone", "list")
+	if !strings.Contains(replica.Log(), "two machines may share") {
+		r.t.Errorf("no warning in:\n%s", replica.Log())
+	}
+	r.hosts("add", h.name, wiped.publicKey, "--replace")
+	controlplane.Await(r.t, "the clone to be gone", func() bool { return replica.metric("certrotor_approver_cloned_hosts") == 0 })
+}
+
+func (r *hostsRig) testSharedCredential() {
+	h := r.newHost()
+	sound := r.request(r.ask(h.name, h.name))
+	sound.ObjectMeta, sound.Spec.SignerName = metav1.ObjectMeta{Name: "probe"}, clientSigner
+	padding := strings.Repeat("x", 20<<10)
+	for i, test := range []struct {
+		want string
+		edit func(*certv1.CertificateSigningRequest)
+	}{
+		{"", func(*certv1.CertificateSigningRequest) {}},
+		// A CSR and a proof by the largest keys take 6 KiB.
+		{"", func(c *certv1.CertificateSigningRequest) { c.Spec.Request = append(c.Spec.Request, padding[:7<<10]...) }},
+		{"only for a node's client", func(c *certv1.CertificateSigningRequest) { c.Spec.SignerName = certv1.KubeAPIServerClientSignerName }},
+		{"16 KiB", func(c *certv1.CertificateSigningRequest) { c.Spec.Request = append(c.Spec.Request, padding...) }},
+		{"16 KiB", func(c *certv1.CertificateSigningRequest) { c.Annotations = map[string]string{"a": padding} }},
+		{"16 KiB", func(c *certv1.CertificateSigningRequest) { c.Name = padding }},
+		{"no finalizer", func(c *certv1.CertificateSigningRequest) { c.Finalizers = []string{"example.com/a"} }},
+	} {
+		request := sound.DeepCopy()
+		test.edit(request)
+		_, err := clientFor(h.path("bootstrap")).CertificatesV1().CertificateSigningRequests().Create(r.t.Context(), request, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+		if (err == nil) != (test.want == "") || err != nil && !strings.Contains(err.Error(), test.want) {
+			r.t.Errorf("CSR %d: got the error %.300v, want %q", i, err, test.want)
+		}
+	}
+}
+
 func (r *hostsRig) testMissingPolicy() {
 	r.Kubectl("delete", "validatingadmissionpolicy", "certrotor-no-auto-approval")
-	r.Kubectl("patch", "validatingadmissionpolicybinding", "certrotor-revoked-hosts", "--type=merge", "-p", `{"spec":{"validationActions":["Audit"]}}`)
+	r.Kubectl("patch", "validatingadmissionpolicybinding", "certrotor-revocations", "--type=merge", "-p", `{"spec":{"validationActions":["Audit"]}}`)
 	replica := r.launchReady("--hosts")
 	controlplane.Await(r.t, "both warnings", func() bool {
 		return strings.Contains(replica.Log(), "host keys can be bypassed") && strings.Contains(replica.Log(), "revocation can be bypassed")
 	})
-	r.wantRefusal("its writes may still go through", "revoke", r.newHost().name)
+	r.wantOutput("in force", "enforce")
+	controlplane.Await(r.t, "the all-clear", func() bool { return strings.Contains(replica.Log(), "the admission policy is in force") })
 }

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"encoding/base64"
 	"fmt"
 	"io"
 	"net/http"
@@ -11,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/version"
 
 	"github.com/certrotor/certrotor/internal/test/controlplane"
@@ -184,4 +186,50 @@ func TestTrustSecretAndClusterTrustBundleToCRDAndAPIService(t *testing.T) {
 	awaitBoth(a, next)
 	c.putCAs("Secret", trustNamespace, next.Cert)
 	awaitBoth(next)
+}
+
+func TestTheTrustJobCanChangeNothingButCABundles(t *testing.T) {
+	c := newTrustCluster(t)
+	out, err := helm("install", "certrotor", "../deploy", "--kubeconfig", c.AdminKubeconfig, "--set", requiredValues, "--set",
+		"trust.jobs.shop.from={configmap:default/ca/ca.crt},trust.jobs.shop.to={validatingwebhook:example,crd:widgets.example.com,apiservice:v1.metrics.example.com}")
+	if err != nil {
+		t.Fatalf("helm: %v\n%s", err, out)
+	}
+	c.put(idleWebhooks("Validating"))
+	c.put(widgets + `  conversion: {strategy: Webhook, webhook: {conversionReviewVersions: [v1], clientConfig: {url: "https://127.0.0.1:1/"}}}`)
+	c.put(strings.Replace(metricsAPI, "spec: {", "spec: {service: {namespace: default, name: absent}, ", 1))
+	const crd, api = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.com", "/apis/apiregistration.k8s.io/v1/apiservices/v1.metrics.example.com"
+	bundle := `"` + base64.StdEncoding.EncodeToString(testpki.NewCA("a").Cert) + `"`
+	const elsewhere = `"https://127.0.0.1:2/"`
+	for _, kubeconfig := range []string{c.kubeconfig, c.ServiceAccountKubeconfig("default", "certrotor-trust-shop")} {
+		client := clientFor(kubeconfig).RESTClient()
+		patch := func(object, op, path, value string) error {
+			body := fmt.Appendf(nil, `[{"op":%q,"path":%q,"value":%s}]`, op, path, value)
+			return client.Patch(types.JSONPatchType).AbsPath(object).Param("dryRun", "All").Body(body).Do(t.Context()).Error()
+		}
+		controlplane.Await(t, "the policy", func() bool { return patch(validatingPath, "add", "/webhooks/0/clientConfig/url", elsewhere) != nil })
+		for _, change := range [][4]string{
+			{validatingPath, "add", "/webhooks/1/clientConfig/caBundle", bundle},
+			{crd, "add", "/spec/conversion/webhook/clientConfig/caBundle", bundle},
+			{api, "add", "/spec/caBundle", bundle},
+			{validatingPath, "add", "/webhooks/1/clientConfig/url", elsewhere},
+			{validatingPath, "add", "/webhooks/0/rules", `[{"apiGroups":["a"],"apiVersions":["a"],"operations":["CREATE"],"resources":["a"]}]`},
+			{validatingPath, "add", "/webhooks/0/failurePolicy", `"Ignore"`},
+			{validatingPath, "add", "/webhooks/0/name", `"b.example.com"`},
+			{validatingPath, "remove", "/webhooks/0", "null"},
+			{validatingPath, "remove", "/webhooks", "null"},
+			{validatingPath, "remove", "/metadata/annotations", "null"},
+			{validatingPath, "add", "/metadata/ownerReferences", `[{"apiVersion":"v1","kind":"Node","name":"a","uid":"a"}]`},
+			{crd, "add", "/spec/conversion/webhook/clientConfig/url", elsewhere},
+			{crd, "add", "/spec/conversion", `{"strategy":"None"}`},
+			{crd, "add", "/spec/versions/0/served", "false"},
+			{api, "add", "/spec/service/name", `"other"`},
+			{api, "add", "/spec/insecureSkipTLSVerify", "true"},
+		} {
+			err := patch(change[0], change[1], change[2], change[3])
+			if allowed := change[3] == bundle; allowed && err != nil || !allowed && !strings.Contains(fmt.Sprint(err), "may change only caBundle") {
+				t.Errorf("%s: %s %s: %v", kubeconfig, change[1], change[2], err)
+			}
+		}
+	}
 }

@@ -14,7 +14,7 @@ rules:
   verbs: [get]
 - apiGroups: [admissionregistration.k8s.io]
   resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
-  resourceNames: [certrotor-no-auto-approval, certrotor-revoked-hosts]
+  resourceNames: [certrotor-no-auto-approval, certrotor-revocations, certrotor-keep-hosts, certrotor-revoked-hosts]
   verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -31,7 +31,7 @@ metadata:
   name: certrotor:hosts:approver
   namespace: certrotor-hosts
 rules:
-# It creates a pin under --first-use, and patches one with its certificate's expiry.
+# It creates a pin under --first-use, and patches one with its latest certificate.
 - apiGroups: [""]
   resources: [configmaps]
   verbs: [list, watch, create, patch]
@@ -39,6 +39,14 @@ rules:
   resources: [secrets]
   resourceNames: [revoked]
   verbs: [list, watch]
+# It lists the certificates that may write under a reused name in this Role. RBAC lets it grant only what it holds.
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [roles]
+  resourceNames: [successors]
+  verbs: [get, update]
+- apiGroups: [certrotor.io]
+  resources: ["*"]
+  verbs: [use]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,5 +1,5 @@
-# Holds the pins and the revocations: deleting it deletes them. Whoever can write here can admit a host.
-# Run no pod in it, since a node may read what its pods mount.
+# Holds the pins and the revocations. Whoever can write here can admit a host. "certrotor hosts" adds
+# a policy that refuses its deletion. Run no pod in it, since a node may read what its pods mount.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -28,35 +28,37 @@ spec:
   policyName: certrotor-no-auto-approval
   validationActions: [Deny]
 ---
-# Refuses every write by a node that "certrotor hosts revoke" has named.
+# The shared credential may go into any image, so it can file nothing but a small CSR for a node's client certificate.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: certrotor-revoked-hosts
+  name: certrotor-shared-credential
 spec:
-  # With Fail, an API server that cannot load Secrets would refuse everyone's writes, and so its own repair.
-  failurePolicy: Ignore
-  paramKind: {apiVersion: v1, kind: Secret}
+  failurePolicy: Fail
   matchConstraints:
     resourceRules:
-    - apiGroups: ["*"]
+    - apiGroups: [certificates.k8s.io]
       apiVersions: ["*"]
-      operations: ["*"]
-      resources: ["*/*"]
+      operations: [CREATE]
+      resources: [certificatesigningrequests]
   matchConditions:
-  - name: node
-    expression: request.userInfo.username.startsWith('system:node:')
+  - name: shared-credential
+    expression: request.userInfo.username == 'system:serviceaccount:certrotor-hosts:host'
   validations:
-  - expression: "!has(params.data) || !(request.userInfo.username.substring(size('system:node:')) in params.data)"
+  - expression: object.spec.signerName == 'kubernetes.io/kube-apiserver-client-kubelet'
     reason: Forbidden
-    message: this host is revoked; see certrotor hosts list
+    message: the hosts' shared credential may ask only for a node's client certificate
+  - expression: size('%s'.format([dyn(object)])) <= 16384
+    reason: Forbidden
+    message: a CSR from the hosts' shared credential may have 16 KiB
+  - expression: "!has(object.metadata.finalizers) && !has(object.metadata.ownerReferences)"
+    reason: Forbidden
+    message: a CSR from the hosts' shared credential may have no finalizer and no owner
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: certrotor-revoked-hosts
+  name: certrotor-shared-credential
 spec:
-  policyName: certrotor-revoked-hosts
+  policyName: certrotor-shared-credential
   validationActions: [Deny]
-  # The first revocation creates the Secret. It is no part of these files, so applying them again lifts none.
-  paramRef: {name: revoked, namespace: certrotor-hosts, parameterNotFoundAction: Allow}

@@ -47,3 +47,28 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "{{ $labels.instance }} cannot sync {{ or $labels.source $labels.target }}. Its log has the cause."
+  # Pods that are gone leave no series, so this looks back for them.
+  - alert: CertrotorApproverDown
+    expr: max(max_over_time(certrotor_approver_ready[7d])) * 0 unless max(certrotor_approver_ready) == 1
+    for: 10m
+    labels: {severity: critical}
+    annotations:
+      summary: No approver is ready, so no node gets a certificate. Check its pods, and their /readyz.
+  - alert: CertrotorApproverKeepsNodesWaiting
+    expr: max by (reason) (certrotor_approver_waiting_requests) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: CSRs have waited for 15 minutes with the reason {{ $labels.reason }}. The approver's log has the nodes and the remedy.
+  # A kubelet that is denied asks again, so it has no CSR that waits. One denial is routine under --max-lifetime.
+  - alert: CertrotorApproverKeepsDenying
+    expr: sum by (reason) (increase(certrotor_approver_verdicts_total{verdict="deny"}[20m])) > 0
+    for: 1h
+    labels: {severity: warning}
+    annotations:
+      summary: CSRs have been denied for an hour with the reason {{ $labels.reason }}. The approver's log has the nodes and the remedy.
+  - alert: CertrotorHostCloned
+    expr: max(certrotor_approver_cloned_hosts) > 0
+    labels: {severity: critical}
+    annotations:
+      summary: Two machines use one host key. Run certrotor hosts list.

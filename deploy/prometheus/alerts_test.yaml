@@ -77,3 +77,42 @@ tests:
       exp_annotations: {summary: "node-1 cannot sync file:/gone.crt. Its log has the cause."}
     - exp_labels: {instance: node-1, target: "mutatingwebhook:absent", severity: warning}
       exp_annotations: {summary: "node-1 cannot sync mutatingwebhook:absent. Its log has the cause."}
+- name: one approver of two is lost, then the other is not ready, and then its pod is gone
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_approver_ready{instance="a"}', values: 1x10 stale}
+  - {series: 'certrotor_approver_ready{instance="b"}', values: 1x30 0x30 stale}
+  alert_rule_test:
+  - {eval_time: 35m, alertname: CertrotorApproverDown}
+  - eval_time: 45m
+    alertname: CertrotorApproverDown
+    exp_alerts: &down
+    - exp_labels: {severity: critical}
+      exp_annotations: {summary: "No approver is ready, so no node gets a certificate. Check its pods, and their /readyz."}
+  - {eval_time: 5h, alertname: CertrotorApproverDown, exp_alerts: *down}
+- name: an approver keeps one node waiting, denies one again and again and another once, and sees a clone
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_approver_waiting_requests{reason="ProofMissing"}', values: 1x120}
+  - {series: 'certrotor_approver_waiting_requests{reason="NodeNotFound"}', values: 0x10 1x5 0x100}
+  - {series: 'certrotor_approver_verdicts_total{verdict="deny", reason="NameNotAllowed"}', values: 0+0.1x120}
+  - {series: 'certrotor_approver_verdicts_total{verdict="deny", reason="WrongLifetime"}', values: 0x60 1x60}
+  - {series: certrotor_approver_cloned_hosts, values: 0x60 1x60}
+  alert_rule_test:
+  - {eval_time: 16m, alertname: CertrotorApproverDown}
+  - eval_time: 16m
+    alertname: CertrotorApproverKeepsNodesWaiting
+    exp_alerts:
+    - exp_labels: {reason: ProofMissing, severity: warning}
+      exp_annotations: {summary: CSRs have waited for 15 minutes with the reason ProofMissing. The approver's log has the nodes and the remedy.}
+  - eval_time: 70m
+    alertname: CertrotorApproverKeepsDenying
+    exp_alerts:
+    - exp_labels: {reason: NameNotAllowed, severity: warning}
+      exp_annotations: {summary: CSRs have been denied for an hour with the reason NameNotAllowed. The approver's log has the nodes and the remedy.}
+  - {eval_time: 50m, alertname: CertrotorHostCloned}
+  - eval_time: 70m
+    alertname: CertrotorHostCloned
+    exp_alerts:
+    - exp_labels: {severity: critical}
+      exp_annotations: {summary: Two machines use one host key. Run certrotor hosts list.}

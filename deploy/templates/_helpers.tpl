@@ -46,7 +46,8 @@ kind: ServiceAccount
 metadata: {name: certrotor-{{ .component }}, namespace: {{ quote .root.Release.Namespace }}}
 {{- end }}
 
-{{/* A Deployment of .component that runs certrotor with .args. Its section of the values is .pod. */}}
+{{/* A Deployment of .component that runs certrotor with .args. Its section of the values is .pod.
+A .privileged one runs on control-plane Nodes, unless .pod requires others. */}}
 {{- define "certrotor.deployment" }}
 {{- $labels := dict "app.kubernetes.io/name" "certrotor" "app.kubernetes.io/component" .component | toJson }}
 {{- $image := .root.Values.image }}
@@ -70,7 +71,12 @@ spec:
       nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") (.pod.nodeSelector | default dict) | toJson }}
       {{- /* A Service in this namespace would add CERTROTOR_ variables, which are read as flags. */}}
       enableServiceLinks: false
-      {{- with .pod.affinity }}
+      {{- $affinity := deepCopy (.pod.affinity | default dict) }}
+      {{- if and .privileged (not .pod.nodeSelector) (not (dig "nodeAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "" $affinity)) }}
+      {{- $term := dict "matchExpressions" (list (dict "key" "node-role.kubernetes.io/control-plane" "operator" "Exists")) }}
+      {{- $affinity = merge $affinity (dict "nodeAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" (list $term)))) }}
+      {{- end }}
+      {{- with $affinity }}
       affinity: {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- with .pod.tolerations }}

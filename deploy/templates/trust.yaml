@@ -34,5 +34,10 @@
 {{- range $namespace, $rules := $rulesByNamespace }}
 {{- include "certrotor.role" (dict "root" $ "component" $component "rules" $rules "namespace" $namespace) }}
 {{- end }}
-{{- include "certrotor.deployment" (dict "root" $ "component" $component "args" (concat $args ($job.args | default list)) "pod" $.Values.trust) }}
+{{- include "certrotor.deployment" (dict "root" $ "component" $component "args" (concat $args ($job.args | default list)) "pod" $.Values.trust "privileged" true) }}
+{{- end }}
+
+{{- if .Values.trust.jobs }}
+---
+{{ .Files.Get "trust/policy.yaml" | replace "certrotor-cabundle-only" "certrotor-jobs-cabundle-only" | replace ":certrotor-trust:certrotor-trust" (printf ":%s:certrotor-trust-" .Release.Namespace) }}
 {{- end }}

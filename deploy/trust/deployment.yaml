@@ -17,6 +17,15 @@ spec:
       nodeSelector: {kubernetes.io/os: linux}
       # A Service in this namespace would add CERTROTOR_ variables, which are read as flags.
       enableServiceLinks: false
+      # Whoever controls a node that runs this pod can put a CA into its targets.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+      tolerations:
+      - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
       topologySpreadConstraints:
       - maxSkew: 1
         topologyKey: kubernetes.io/hostname

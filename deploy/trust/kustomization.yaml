@@ -1,6 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [namespace.yaml, rbac.yaml, deployment.yaml]
+resources: [namespace.yaml, policy.yaml, rbac.yaml, deployment.yaml]
 
 # Set this to where you pushed the image.
 images:

@@ -5,8 +5,8 @@ metadata:
   namespace: certrotor-trust
 ---
 # Put your targets' names in place of the examples, and delete the rules that
-# you do not use. Keep resourceNames: "patch" can change any field of an object,
-# including where a webhook is called.
+# you do not use. Keep resourceNames: whoever sets an object's caBundle can pose
+# as its server. policy.yaml keeps "patch" from changing any other field.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -3,7 +3,6 @@
 package node
 
 import (
-	"encoding/base64"
 	"os"
 	"strings"
 
@@ -24,6 +23,7 @@ func theChartApproves(h host, _ *cluster) {
 	// With the name that the manual pushes it to, the image needs no pull.
 	h.run(`chmod +x /usr/bin/helm; export CONTAINERD_NAMESPACE=k8s.io; ctr images import /tmp/image.tar
 		ctr images tag $(ctr images list --quiet | grep ^localhost/certrotor:) registry.example.com/certrotor:1`)
+	h.run("kubectl label node node-1 node-role.kubernetes.io/control-plane=")
 	h.run("cd /root/release\n" + strings.ReplaceAll(manual("install", "The chart"), "10.0.0.0/16", "192.0.2.0/24"))
 	h.awaitServing(firstIP)
 	h.expect("kubectl get csr --output jsonpath='{..reason}'", "NodeOwnsNames")
@@ -36,7 +36,7 @@ func theChartsOptionsRun(h host, c *cluster) {
 	h.run("kubectl create secret generic shop-ca --from-file /tmp/ca.crt")
 	c.Kubectl("create", "--filename", "testdata/webhook.yaml")
 	h.upgradeChart("approver.replicas=1,fleet.enabled=true,trust.replicas=1,trust.jobs.shop.from={secret:default/shop-ca/ca.crt},trust.jobs.shop.to={validatingwebhook:shop}")
-	h.expect("kubectl get validatingwebhookconfiguration shop --output jsonpath='{..caBundle}'", base64.StdEncoding.EncodeToString(ca.Cert))
+	h.expect("kubectl get validatingwebhookconfiguration shop --output jsonpath='{..caBundle}' | base64 --decode", strings.TrimSpace(string(ca.Cert)))
 	exporter := h.run("kubectl --namespace certrotor-system get pod --selector app.kubernetes.io/component=fleet --output jsonpath='{.items[0].status.podIP}'")
 	h.expect("curl --silent http://"+exporter+":8080/metrics", "certrotor_fleet_")
 	h.upgradeChart("fleet.enabled=false,trust.replicas=0")
