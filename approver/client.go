@@ -106,7 +106,7 @@ func (p *policy) judgeClient(node string, host *hostClaim, cluster *inventory) *
 
 func (p *policy) judgeUnpinned(node string, host *hostClaim, cluster *inventory) *verdict {
 	exists, isPlain := cluster.has(node), p.plainKubelets.has(node)
-	mayPin := host.key != nil && p.firstUse && (host.isSelf || !exists)
+	mayPin := host.key != nil && p.firstUse && (host.isSelf || !exists) && !slices.Contains(cluster.revoked[node].Retired, host.fingerprint)
 	holder := cmp.Or(cluster.keyHolders[host.fingerprint], node)
 	switch {
 	case mayPin && holder == node:

@@ -76,6 +76,16 @@ func (v *inventory) removePin(host string) {
 	delete(v.clones, host)
 }
 
+// countClones leaves out the hosts that have been revoked since.
+func (v *inventory) countClones() (count int) {
+	for host := range v.clones {
+		if !v.revoked.Blocks(host) {
+			count++
+		}
+	}
+	return count
+}
+
 func (v *inventory) has(node string) bool {
 	_, found := v.nodes[node]
 	return found

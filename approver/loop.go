@@ -81,7 +81,7 @@ func (l *loop) run(ctx context.Context) {
 	for ctx.Err() == nil {
 		// An incomplete or outdated picture could hide the Node that owns a name.
 		err := cmp.Or(l.sourceErrs...)
-		l.stats.setCluster(len(l.cluster.nodes), len(l.cluster.pins), len(l.cluster.clones), err)
+		l.stats.setCluster(len(l.cluster.nodes), len(l.cluster.pins), l.cluster.countClones(), err)
 		var more <-chan struct{}
 		if err == nil {
 			if unlessRoutine(lastErr) != nil {

@@ -60,6 +60,10 @@ func newPolicy(config Config) (p *policy, err error) {
 		}
 		p.reserved = append(p.reserved, address)
 	}
+	if config.MaxLifetime != 0 && config.NeverDeny && config.MaxLifetimeExempt == "" {
+		return nil, errors.New("an agent learns the longest lifetime from a denial, so under --never-deny it would wait for ever; " +
+			"drop one of the two, or name the nodes that give no lifetime in --max-lifetime-exempt")
+	}
 	if config.MaxLifetime == 0 {
 		config.MaxLifetimeExempt = ".*"
 	}

@@ -50,6 +50,7 @@ func TestHosts(t *testing.T) {
 		{"a fleet moves over", (*hostsRig).testMovingOver},
 		{"SSH host keys from Git", (*hostsRig).testGitOps},
 		{"a missing policy", (*hostsRig).testMissingPolicy},
+		{"a lost Secret", (*hostsRig).testLostSecret},
 		{"deleting the base", (*hostsRig).testDeletingTheBase},
 	} {
 		t.Run(part.name, func(t *testing.T) {
@@ -237,8 +238,12 @@ func (r *hostsRig) testClone() {
 	if !strings.Contains(replica.Log(), "two machines may share") {
 		r.t.Errorf("no warning in:\n%s", replica.Log())
 	}
-	r.hosts("add", h.name, wiped.publicKey, "--replace")
+	r.hosts("revoke", h.name)
 	controlplane.Await(r.t, "the clone to be gone", func() bool { return replica.metric("certrotor_approver_cloned_hosts") == 0 })
+	r.hosts("add", h.name, wiped.publicKey, "--replace")
+	if host := r.listed(h.name, hosts.Pinned); host.Name == "" || !host.CloneSeen.IsZero() {
+		r.t.Errorf("the successor is %+v", host)
+	}
 }
 
 func (r *hostsRig) testSharedCredential() {

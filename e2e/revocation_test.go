@@ -63,7 +63,7 @@ func (r *hostsRig) testRevoke() {
 	if r.listed(h.name, hosts.Revoked).Fingerprints == nil {
 		r.t.Error("it is not listed as revoked")
 	}
-	r.wantOutput("works until "+expires, "remove", h.name, "--force")
+	r.wantOutput("its revocation is lifted", "remove", h.name, "--force")
 	check(r.t, h.write())
 	r.wantRefusal("there is no host", "remove", h.name)
 }
@@ -73,7 +73,7 @@ func (r *hostsRig) testEviction() {
 	h := r.newServingHost()
 	manifest := filepath.Join(r.t.TempDir(), "pods.yaml")
 	testfiles.Write(manifest, []byte(strings.ReplaceAll(string(testfiles.Read("testdata/pods.yaml")), "HOST", h.name)))
-	r.Kubectl("create", "--filename", manifest)
+	r.Kubectl("apply", "--filename", manifest)
 	read := func() error {
 		_, err := clientFor(h.path("kubeconfig")).CoreV1().Secrets("shop").Get(r.t.Context(), "volume", metav1.GetOptions{})
 		return err
@@ -83,6 +83,13 @@ func (r *hostsRig) testEviction() {
 	r.wantOutput("Replace them:\n  shop/env\n  shop/env-from\n  shop/projected\n  shop/pull\n  shop/volume\n  storage/disk\nIt could act as", "revoke", h.name)
 	if left := r.Kubectl("get", "nodes,pods", "--all-namespaces", "--output", "name"); strings.Contains(left, h.name) || !strings.Contains(left, "pod/elsewhere") || read() == nil {
 		r.t.Errorf("it can still read, or these are left:\n%s", left)
+	}
+
+	r.Kubectl("apply", "--filename", manifest)
+	controlplane.Await(r.t, "the host to read through a pod without a Node", func() bool { return read() == nil })
+	r.wantOutput("  shop/volume\n", "enforce")
+	if read() == nil {
+		r.t.Error("it can still read")
 	}
 }
 
@@ -108,7 +115,7 @@ func (r *hostsRig) testManyRevocations() {
 	for i := range 800 {
 		secret.Data[long(i)] = nil
 	}
-	secret.Data["lapsed"] = pin.Revocation{Earlier: &pin.EarlierHosts{Until: time.Now().Add(-time.Minute)}, Free: true}.Encode()
+	secret.Data["lapsed"] = pin.Revocation{Earlier: new(pin.EarlierHosts), Until: time.Now().Add(-time.Minute), Free: true}.Encode()
 	testpki.Must(secrets.Update(r.t.Context(), secret, metav1.UpdateOptions{}))
 	r.SetAddresses(long(1))
 	r.wantOutput(long(1)+" is revoked, and still had a Node", "enforce")
@@ -167,18 +174,20 @@ func (r *hostsRig) testNewHardware() {
 
 	// Lifting the latest revocation leaves the earlier ones.
 	r.hosts("revoke", old.name)
-	r.wantOutput("earlier hosts of that name stay refused", "remove", old.name, "--force")
+	r.hosts("remove", old.name, "--force")
+	r.wantRefusal("there is no host", "remove", old.name, "--force")
 	check(r.t, old.write())
 	r.wantRefused(isEarlier, stolen...)
-	r.wantOutput("its revocation is lifted", "remove", old.name, "--force")
+	r.wantRefusal("remove "+old.name+" --earlier", "add", old.name, revokedKeys[0])
+	r.wantOutput("no longer refused", "remove", old.name, "--earlier")
 	check(r.t, writeAs(r.t, stolen[0]))
 }
 
 func (r *hostsRig) testRetire() {
-	r.launchReady("--hosts")
-	h, stolen := r.newServingHost(), r.newServingHost()
+	r.launchReady("--hosts", "--first-use")
+	h, stolen, missed := r.newServingHost(), r.newServingHost(), r.newServingHost()
 	r.hosts("revoke", stolen.name)
-	for _, one := range []keyedHost{h, stolen} {
+	for _, one := range []keyedHost{h, stolen, missed} {
 		r.wantOutput("its name is free", "remove", one.name)
 		r.wantRefused(isEarlier, one.credential())
 		if left := r.hosts("list") + r.Kubectl("get", "nodes"); strings.Contains(left, one.name) || !strings.Contains(r.hosts("list", "--all"), one.name) {
@@ -186,6 +195,12 @@ func (r *hostsRig) testRetire() {
 		}
 	}
 	r.wantRefusal("is revoked", "add", stolen.name, stolen.publicKey)
+	r.hosts("revoke", missed.name)
+	r.wantRefusal("is revoked", "add", "another", missed.publicKey)
+
+	if h.renew("--timeout", "2s") == nil {
+		r.t.Error("it came back by itself")
+	}
 	r.hosts("add", h.name, h.publicKey)
 	check(r.t, h.renew())
 	controlplane.Await(r.t, "a write by the host that is back", func() bool { return h.write() == nil })
@@ -207,6 +222,27 @@ func (r *hostsRig) testDeletingTheBase() {
 	r.wantRefused(isRevoked, r.asNode(h.name))
 	if after := r.hosts("list", "--all"); after != before {
 		r.t.Errorf("the hosts were\n%s\nand now are\n%s", before, after)
+	}
+}
+
+func (r *hostsRig) testLostSecret() {
+	h := r.newHost()
+	r.hosts("revoke", h.name)
+	backup := testpki.Must(r.Admin.CoreV1().Secrets(pin.Namespace).Get(r.t.Context(), pin.RevocationsName, metav1.GetOptions{}))
+	r.Kubectl("delete", "validatingadmissionpolicybinding", "certrotor-keep-hosts")
+	controlplane.Await(r.t, "the Secret to go", func() bool {
+		return r.Admin.CoreV1().Secrets(pin.Namespace).Delete(r.t.Context(), pin.RevocationsName, metav1.DeleteOptions{}) == nil
+	})
+	r.wantRefusal("restore that Secret", "enforce")
+	r.wantRefusal("restore that Secret", "revoke", r.newHost().name)
+	r.wantRefused(isRevoked, r.asNode(h.name))
+	backup.ResourceVersion = ""
+	testpki.Must(r.Admin.CoreV1().Secrets(pin.Namespace).Create(r.t.Context(), backup, metav1.CreateOptions{}))
+
+	r.Kubectl("--namespace", pin.Namespace, "patch", "role", pin.SuccessorsName, "--patch", `{"rules":[{"apiGroups":[""],"resources":["configmaps"],"verbs":["patch"]}]}`)
+	r.hosts("enforce")
+	if role := r.Kubectl("--namespace", pin.Namespace, "get", "role", pin.SuccessorsName, "--output", "jsonpath={.rules}"); strings.Contains(role, "configmaps") {
+		r.t.Errorf("nodes keep the rules %s", role)
 	}
 }
 

@@ -156,7 +156,8 @@ func TestAFileKeepsItsLinkAndItsMode(t *testing.T) {
 func foreignFiles() map[string][]byte {
 	leaf := testpki.NewCA("theirs").Leaf()
 	return map[string][]byte{
-		"holds a private key": slices.Concat(ca("x"), leaf.Key), "is no CA": leaf.Cert, "other than CAs": []byte("root:x:0:0::/root:/bin/sh\n"),
+		"holds a private key": slices.Concat(ca("x"), leaf.Key), "is no CA": leaf.Cert,
+		"3 CAs that the bundle lacks": slices.Concat(ca("x"), ca("y"), ca("z")), "other than CAs": []byte("root:x:0:0::/root:/bin/sh\n"),
 	}
 }
 

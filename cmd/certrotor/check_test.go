@@ -29,6 +29,7 @@ func TestWhatPeopleTypeMeansWhatTheyMeantOrIsRefused(t *testing.T) {
 
 		"exec: [systemctl, reload, nginx]": "words of one", "exec: [/usr/sbin/nginx, -s reload]": "words of one",
 		"exec: [sh, -c, 'echo a']": "words of one", "exec: [touch, /no/such/file]": "words of one", "exec: [pkill, sh]": "words of one",
+		"exec: [/bin/sh, /bin/true]": "words of one", "exec: [/bin/cp, /no/a, /no/b]": "words of one",
 		"exec: [echo a, sync]": "", "exec: [sync, echo a]": "", "exec: [/opt/first, /opt/second]": "", "exec: [sync]": "",
 
 		"metrics-addr: 8080": "missing port", "metrics-addr: ':80800'": "invalid port", "serve: 'localhost:no-such-port'": "no-such-port",

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -116,9 +117,12 @@ func isOneCommand(items []*yaml.Node) bool {
 	if len(items) < 2 || !isWord(items[0].Value) {
 		return false
 	}
-	return slices.ContainsFunc(items[1:], func(item *yaml.Node) bool {
-		_, notProgram := exec.LookPath(item.Value)
-		return strings.HasPrefix(item.Value, "-") || isWord(item.Value) && (!isPath(item.Value) || !isPath(items[0].Value) && notProgram != nil)
+	isProgram := func(text string) bool { _, err := exec.LookPath(text); return err == nil }
+	first := items[0].Value
+	return slices.Contains([]string{"sh", "bash"}, filepath.Base(first)) || slices.ContainsFunc(items[1:], func(item *yaml.Node) bool {
+		// Where neither is a program, both may be scripts that this machine lacks.
+		isArgument := !isPath(item.Value) || !isProgram(item.Value) && (isProgram(first) || !isPath(first))
+		return strings.HasPrefix(item.Value, "-") || isWord(item.Value) && isArgument
 	})
 }
 

@@ -99,7 +99,7 @@ func (f *hostsAddFlags) print(cmd *cobra.Command, host string, added hosts.Addit
 	case added.FormerIsRefused:
 		cmd.PrintErrf("warning: the former host's certificate cannot write, but until %s it can read the Secrets of the pods on %s\n", until, host)
 	default:
-		cmd.PrintErrf("warning: the former key's certificate can read and write as %s until %s; to refuse its writes, revoke the host before you replace it\n", host, until)
+		cmd.PrintErrf("warning: the former key's certificate can read and write as %s until %s; to refuse its writes, run certrotor hosts remove %[1]s, and add the new key again\n", host, until)
 	}
 }
 

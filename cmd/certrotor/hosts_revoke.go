@@ -89,34 +89,36 @@ func newHostsRemoveCommand() *cobra.Command {
 		Long: `Refuse a host's certificates, delete its pin, its Node and its pods, and free its
 name. Drain the Node first. A key that was revoked stays so.
 
-With --force, only delete the pin and lift the revocation, which cuts nothing off.`,
+With --force, only delete the pin and lift the revocation, which cuts nothing off.
+With --earlier, only lift the refusal of the hosts that had the name before.`,
 		Example: "  certrotor hosts remove worker-1",
 	}
-	force := cmd.Flags().Bool("force", false, "forget the host and lift its revocation, so that its certificate works until it expires")
+	force := cmd.Flags().Bool("force", false, "forget the host and lift its revocation, so that its certificate works and renews")
+	earlier := cmd.Flags().Bool("earlier", false, "let the keys and certificates of the name's earlier hosts work again")
+	cmd.MarkFlagsMutuallyExclusive("force", "earlier")
 	return onOneHost(cmd, func(registry *hosts.Registry, host string) (string, error) {
-		if !*force {
-			evicted, err := registry.Remove(cmd.Context(), host)
+		switch {
+		case *earlier:
+			if err := registry.LiftEarlier(cmd.Context(), host); err != nil {
+				return "", err
+			}
+			return "The keys and certificates of the earlier hosts named " + host + " are no longer refused.\n", nil
+		case *force:
+			lifted, err := registry.Forget(cmd.Context(), host)
 			if err != nil {
 				return "", err
 			}
-			return host + " is removed: its certificates cannot write, and its name is free.\n" + deleted(evicted, nil), nil
+			text := host + " is removed."
+			if lifted {
+				text = host + " is removed, and its revocation is lifted."
+			}
+			return text + " A valid certificate of its own works, and renews unless the approver has --require-host-keys.\n", nil
 		}
-		expires := registry.Expiry(host)
-		lift, err := registry.Forget(cmd.Context(), host)
+		evicted, err := registry.Remove(cmd.Context(), host)
 		if err != nil {
 			return "", err
 		}
-		text := host + " is removed."
-		if lift.Lifted {
-			text = host + " is removed, and its revocation is lifted."
-		}
-		if expires.After(time.Now()) {
-			text += " Its client certificate works until " + expires.UTC().Format(time.RFC3339) + "."
-		}
-		if lift.EarlierStay {
-			text += "\nThe earlier hosts of that name stay refused. To lift that too, run this again."
-		}
-		return text + "\n", nil
+		return host + " is removed: its certificates cannot write, and its name is free.\n" + deleted(evicted, nil), nil
 	})
 }
 
@@ -136,7 +138,7 @@ an upgrade, a restore, or an edit of that Secret.`,
 				return err
 			}
 			err = registry.Enforce(cmd.Context(), func(host string, e hosts.Eviction) {
-				_, _ = fmt.Fprintf(cmd.OutOrStdout(), "%s is revoked, and still had a Node. Pods found: %d.\n%s", host, len(e.Pods), exposed(e))
+				_, _ = fmt.Fprintf(cmd.OutOrStdout(), "%s is revoked, and still had a Node or pods. Pods found: %d.\n%s", host, len(e.Pods), exposed(e))
 			})
 			if err == nil {
 				_, err = fmt.Fprintln(cmd.OutOrStdout(), "The revocations are in force, and the pins are protected from deletion.")

@@ -49,7 +49,11 @@ func (r *Registry) Add(ctx context.Context, host string, keys []ssh.PublicKey, o
 		revokedWith, keyIsRevoked := r.revokedKeys[fingerprint]
 		switch holder, isHeld := r.holders[fingerprint]; {
 		case keyIsRevoked:
-			return Addition{}, conflict("the key %s of %s is revoked; give the host a new one, or undo that with: certrotor hosts remove %s --force", fingerprint, host, revokedWith)
+			flag := "--earlier"
+			if slices.Contains(r.revoked[revokedWith].Fingerprints, fingerprint) {
+				flag = "--force"
+			}
+			return Addition{}, conflict("the key %s of %s is revoked; give the host a new one, or undo that with: certrotor hosts remove %s %s", fingerprint, host, revokedWith, flag)
 		case isHeld && holder != host:
 			return Addition{}, conflict("the key %s of %s is also that of %s, so either could pose as the other; give each host a key of its own", fingerprint, host, holder)
 		case !slices.Contains(current.Fingerprints, fingerprint):
@@ -97,7 +101,7 @@ func (r *Registry) writePin(ctx context.Context, object *corev1.ConfigMap) (err 
 		_, err = r.pins.Create(ctx, object, metav1.CreateOptions{})
 	}
 	if err == nil && r.revoked.Blocks(host) {
-		return r.free(ctx, host, time.Time{})
+		return r.free(ctx, host)
 	}
 	return withAdvice(err)
 }

@@ -69,12 +69,12 @@ func (a admission) read(ctx context.Context, name string) (policy *admissionObje
 
 // set makes a policy refuse by validations, or deletes it if there are none, and reports whether it had to write.
 // It fails with a conflict if the policy changes after validations was called.
-func (a admission) set(ctx context.Context, name, rules string, validations func() ([]celCheck, error)) (wrote bool, err error) {
+func (a admission) set(ctx context.Context, name, rules string, validations func(live []celCheck) ([]celCheck, error)) (wrote bool, err error) {
 	live, denies, err := a.read(ctx, name)
 	if err != nil {
 		return false, err
 	}
-	wanted, err := validations()
+	wanted, err := validations(live.Spec.Validations)
 	switch {
 	case err != nil || slices.Equal(live.Spec.Validations, wanted) && (denies || len(wanted) == 0):
 		return false, err

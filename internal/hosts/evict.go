@@ -176,12 +176,16 @@ func remove[T listwatch.Object, L listwatch.List](ctx context.Context, conn *kub
 	return unlessNotFound(client.Delete(ctx, name, *metav1.NewDeleteOptions(0)))
 }
 
-func nodeNames(ctx context.Context, conn *kube.Conn) (map[string]bool, error) {
-	nodes, err := kube.NodeMetadata().On(conn, "")
-	if err != nil {
+// namesInUse returns the names that have a Node, or a pod that is bound to them.
+func namesInUse(ctx context.Context, conn *kube.Conn) (map[string]bool, error) {
+	nodes, nodesErr := kube.NodeMetadata().On(conn, "")
+	pods, podsErr := kube.Pods().On(conn, "")
+	if err := cmp.Or(nodesErr, podsErr); err != nil {
 		return nil, err
 	}
 	names := map[string]bool{}
-	stream := listwatch.Stream[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList]{API: nodes}
-	return names, stream.Each(ctx, func(node *metav1.PartialObjectMetadata) { names[node.Name] = true })
+	nodesErr = listwatch.Stream[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList]{API: nodes}.Each(ctx,
+		func(node *metav1.PartialObjectMetadata) { names[node.Name] = true })
+	podsErr = listwatch.Stream[*corev1.Pod, *corev1.PodList]{API: pods}.Each(ctx, func(pod *corev1.Pod) { names[pod.Spec.NodeName] = true })
+	return names, cmp.Or(nodesErr, podsErr)
 }

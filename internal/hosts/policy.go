@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -64,7 +63,7 @@ const keepRules = `
     namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: ` + pin.Namespace + `}}
     resourceRules: [{apiGroups: [""], apiVersions: ["*"], operations: [DELETE], resources: [namespaces, secrets]}]`
 
-func keepValidations() ([]celCheck, error) {
+func keepValidations([]celCheck) ([]celCheck, error) {
 	return []celCheck{{
 		"request.resource.resource == 'secrets' && oldObject.metadata.name != '" + pin.RevocationsName + "'",
 		"this holds the pins or the revocations of hosts; to delete them for good, first delete the ValidatingAdmissionPolicyBinding " + keepPolicy, "Forbidden",
@@ -86,19 +85,20 @@ func revocationValidations(all pin.Revocations) (list []celCheck) {
 }
 
 // enforce brings the policies in line with the Secret, and returns what that holds. It reads both again
-// after each write, so commands can run side by side. Without the Secret, revocationPolicy stays as it is.
+// after each write, so commands can run side by side.
 func (a admission) enforce(ctx context.Context) (revoked pin.Revocations, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
 	defer cancel()
-	fromSecret := func() (_ []celCheck, err error) {
-		if revoked, err = readRevocations(ctx, a.conn); revoked == nil && err == nil {
-			return nil, errNoRevocations
+	fromSecret := func(live []celCheck) (_ []celCheck, err error) {
+		if revoked, err = readRevocations(ctx, a.conn); revoked == nil && err == nil && len(live) > 0 {
+			return nil, fmt.Errorf("it refuses hosts, but the Secret %s/%s that lists them is gone; restore that Secret, or lift every revocation with: "+
+				"kubectl delete validatingadmissionpolicy %s", pin.Namespace, pin.RevocationsName, revocationPolicy)
 		}
 		return revocationValidations(revoked), err
 	}
 	for again := true; again; {
 		again, err = a.set(ctx, revocationPolicy, revocationRules, fromSecret)
-		if err != nil && !isOvertaken(err) && !errors.Is(err, errNoRevocations) {
+		if err != nil && !isOvertaken(err) {
 			return nil, fmt.Errorf("write the policy %s: %w", revocationPolicy, err)
 		}
 	}
@@ -109,8 +109,6 @@ func (a admission) enforce(ctx context.Context) (revoked pin.Revocations, err er
 }
 
 func isOvertaken(err error) bool { return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) }
-
-var errNoRevocations = errors.New("there is no Secret of revocations")
 
 // await returns once a node's writes are refused with message, or are no longer refused if that is empty.
 func (a admission) await(ctx context.Context, host, message string) error {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -27,6 +28,8 @@ const (
 	changeTimeout = 2 * time.Minute
 	// usualLifetime is the longest that a signer gives by default.
 	usualLifetime = 366 * 24 * time.Hour
+	// maxRecords, of the 4,000 or so that fit in the Secret, keeps removals from taking the room that a revocation needs.
+	maxRecords = 3000
 )
 
 // Revoke cuts a host off, and deletes its Node and its pods. The Eviction says how far that got, even with an error.
@@ -40,10 +43,12 @@ func (r *Registry) Revoke(ctx context.Context, host string) (Eviction, error) {
 		}
 	}
 	revocation := r.revoked[host]
-	revocation.Fingerprints = slices.Compact(slices.Sorted(slices.Values(slices.Concat(revocation.Fingerprints, r.pinned[host].Fingerprints))))
-	if revocation.Earlier != nil {
-		revocation.Earlier = &pin.EarlierHosts{Fingerprints: revocation.Earlier.Fingerprints}
+	keys := revocation.Retired
+	if current, isPinned := r.pinned[host]; isPinned {
+		keys = current.Fingerprints
 	}
+	revocation.Fingerprints = slices.Compact(slices.Sorted(slices.Values(slices.Concat(revocation.Fingerprints, keys))))
+	revocation.Retired, revocation.Until = nil, time.Time{}
 	return r.cutOff(ctx, host, revocation)
 }
 
@@ -78,52 +83,68 @@ func (r *Registry) Remove(ctx context.Context, host string) (Eviction, error) {
 	if !r.has(host) {
 		return Eviction{}, errNoHost(host)
 	}
+	if err := r.forgetLapsed(ctx); err != nil {
+		return Eviction{}, err
+	}
 	revocation, known := r.revoked[host]
-	var until time.Time
-	if !known || revocation.Free && !revocation.Earlier.Until.IsZero() {
-		until = lastOf(r.Expiry(host), time.Now().Add(usualLifetime)).UTC().Truncate(time.Second)
+	if !known && len(r.revoked) >= maxRecords {
+		return Eviction{}, fmt.Errorf("%d names are on record, and the rest of the room is for revocations; delete the Node, and pass --force", len(r.revoked))
+	}
+	if !known || !revocation.Until.IsZero() {
+		revocation.Until = lastOf(r.Expiry(host), time.Now().Add(usualLifetime)).UTC().Truncate(time.Second)
+	}
+	if current, isPinned := r.pinned[host]; isPinned && len(revocation.Fingerprints) == 0 {
+		revocation.Retired = current.Fingerprints
 	}
 	evicted, err := r.cutOff(ctx, host, revocation)
 	if err == nil {
 		err = r.unpin(ctx, host)
 	}
 	if err == nil {
-		err = r.free(ctx, host, until)
+		err = r.free(ctx, host)
 	}
 	return evicted, err
 }
 
-// A Lift is what [Registry.Forget] did.
-type Lift struct {
-	// Lifted means that certificates which were refused may write again, and EarlierStay that older ones may not.
-	Lifted, EarlierStay bool
-}
-
-// Forget deletes a host's pin, and lifts its revocation. That of an earlier host of the name
-// is lifted only if there is nothing else to forget.
-func (r *Registry) Forget(ctx context.Context, host string) (lift Lift, err error) {
+// Forget deletes a host's pin, and lifts its revocation, if it has one. The earlier hosts of its name stay refused.
+func (r *Registry) Forget(ctx context.Context, host string) (lifted bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	revocation, known := r.revoked[host]
-	if !known && !r.has(host) {
-		return lift, errNoHost(host)
+	if !r.has(host) {
+		return false, errNoHost(host)
+	}
+	if err := r.unpin(ctx, host); err != nil || !r.revoked.Blocks(host) {
+		return false, err
 	}
 	var rest *pin.Revocation
-	if revocation.Earlier != nil && r.has(host) {
-		rest = &pin.Revocation{CertificateExpires: r.Expiry(host), Earlier: revocation.Earlier, Free: true}
-	}
-	lift = Lift{Lifted: r.revoked.Blocks(host) || known && rest == nil, EarlierStay: rest != nil}
-	if err := r.unpin(ctx, host); err != nil || !lift.Lifted {
-		return lift, err
+	if earlier := r.revoked[host].Earlier; earlier != nil {
+		rest = &pin.Revocation{CertificateExpires: r.Expiry(host), Earlier: earlier, Free: true}
 	}
 	if err := r.store(ctx, host, rest); err != nil {
-		return lift, err
+		return false, err
 	}
-	return lift, r.enforce(ctx, host)
+	return true, r.enforce(ctx, host)
+}
+
+// LiftEarlier lifts the refusal of the keys and certificates of a name's earlier hosts, and leaves its present host alone.
+func (r *Registry) LiftEarlier(ctx context.Context, host string) error {
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	rest := new(r.revoked[host])
+	if rest.Earlier == nil {
+		return fmt.Errorf("the name %s has no earlier host on record; see certrotor hosts list --all", host)
+	}
+	if rest.Earlier = nil; rest.Free {
+		rest = nil
+	}
+	if err := r.store(ctx, host, rest); err != nil {
+		return err
+	}
+	return r.enforce(ctx, host)
 }
 
 func errNoHost(host string) error {
-	return fmt.Errorf("there is no host %s; see certrotor hosts list", host)
+	return fmt.Errorf("there is no host %s; see certrotor hosts list --all", host)
 }
 
 func (r *Registry) unpin(ctx context.Context, host string) error {
@@ -135,21 +156,18 @@ func (r *Registry) unpin(ctx context.Context, host string) error {
 
 // free opens a name that is cut off to new certificates only. An approver lists the certificate of
 // any CSR for a free name, and trusts that admission has seen who filed one, so the old CSRs go first.
-func (r *Registry) free(ctx context.Context, host string, until time.Time) error {
+func (r *Registry) free(ctx context.Context, host string) error {
 	err := r.deleteCSRs(ctx, host, func(object *certv1.CertificateSigningRequest) bool {
 		return object.Spec.Username == pin.NodeUser+host || csrobject.IsDecided(object)
 	})
 	if err != nil {
 		return err
 	}
-	if err := r.forgetLapsed(ctx); err != nil {
-		return err
-	}
 	if err := r.unlist(ctx, func(name string) bool { return name == host }); err != nil {
 		return err
 	}
-	old := r.revoked[host]
-	freed := pin.Revocation{CertificateExpires: r.Expiry(host), Earlier: &pin.EarlierHosts{Fingerprints: old.Keys(), Until: until}, Free: true}
+	freed := r.revoked[host]
+	freed.Earlier, freed.Fingerprints, freed.Free = &pin.EarlierHosts{Fingerprints: freed.Keys()}, nil, true
 	if err := r.store(ctx, host, &freed); err != nil {
 		return err
 	}
@@ -176,6 +194,10 @@ func (r *Registry) deleteCSRs(ctx context.Context, host string, matches func(*ce
 // store changes one field of the Secret, so that commands can run side by side. Nil deletes it.
 func (r *Registry) store(ctx context.Context, host string, revocation *pin.Revocation) error {
 	if r.revoked == nil {
+		// This fails if the Secret was lost, when a new one would lift what the policy still refuses.
+		if _, err := r.admission.enforce(ctx); err != nil {
+			return err
+		}
 		empty := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: pin.RevocationsName}}
 		if _, err := r.secrets.Create(ctx, empty, metav1.CreateOptions{}); err != nil && !apierrors.IsAlreadyExists(err) {
 			return withAdvice(err)
@@ -203,15 +225,15 @@ func (r *Registry) forgetLapsed(ctx context.Context) error {
 		}
 		revoked, before := pin.ReadRevocations(secret), len(secret.Data)
 		maps.DeleteFunc(secret.Data, func(name string, _ []byte) bool {
-			return revoked.Reuses(name) && !revoked[name].Earlier.Until.IsZero() && revoked[name].Earlier.Until.Before(time.Now())
+			return revoked.Reuses(name) && !revoked[name].Until.IsZero() && revoked[name].Until.Before(time.Now())
 		})
-		if len(secret.Data) == before {
+		if r.setRevocations(pin.ReadRevocations(secret)); len(secret.Data) == before {
 			return nil
 		}
 		if _, err = r.secrets.Update(ctx, secret, metav1.UpdateOptions{}); err != nil {
 			return err
 		}
-		return r.unlist(ctx, func(name string) bool { _, was := revoked[name]; return was && secret.Data[name] == nil })
+		return r.unlist(ctx, func(name string) bool { return revoked.Reuses(name) && !r.revoked.Reuses(name) })
 	})
 }
 
@@ -257,11 +279,15 @@ func (r *Registry) enforce(ctx context.Context, host string) error {
 }
 
 // Enforce makes the cluster agree with the Secret of revocations, whoever wrote that.
-// It calls evicted for each revoked host that still had a Node.
+// It calls evicted for each revoked host that still had a Node or pods.
 func (r *Registry) Enforce(ctx context.Context, evicted func(host string, e Eviction)) error {
 	setup, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	if err := cmp.Or(r.forgetLapsed(setup), r.unlist(setup, func(string) bool { return false })); err != nil {
+	if err := r.forgetLapsed(setup); err != nil {
+		return err
+	}
+	// The approver may write any rule into the Role, so whoever had its token may have too.
+	if err := r.unlist(setup, func(name string) bool { return r.revoked[name].Earlier == nil }); err != nil {
 		return err
 	}
 	names := slices.Sorted(maps.Keys(r.revoked))
@@ -272,12 +298,12 @@ func (r *Registry) Enforce(ctx context.Context, evicted func(host string, e Evic
 	if err := r.enforce(setup, names[0]); err != nil {
 		return err
 	}
-	present, err := nodeNames(setup, r.conn)
+	inUse, err := namesInUse(setup, r.conn)
 	for _, host := range names {
-		if err == nil && r.revoked.Blocks(host) && present[host] {
-			var e Eviction
-			e, err = evict(ctx, r.conn, host)
+		if r.revoked.Blocks(host) && inUse[host] {
+			e, evictErr := evict(ctx, r.conn, host)
 			evicted(host, e)
+			err = errors.Join(err, evictErr)
 		}
 	}
 	return err

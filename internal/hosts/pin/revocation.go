@@ -28,13 +28,15 @@ type Revocation struct {
 	// Earlier is set once the name has been freed, and Free until it is revoked again.
 	Earlier *EarlierHosts `json:"earlier,omitempty"`
 	Free    bool          `json:"free,omitempty"`
+	// Retired has the keys of a host that was removed, in case it is revoked afterwards.
+	Retired []string `json:"retired,omitempty"`
+	// Until is when the record may go. It is zero, for never, if a host of the name was revoked.
+	Until time.Time `json:"until,omitzero"`
 }
 
 // EarlierHosts have had a name. Their keys and their certificates stay refused.
 type EarlierHosts struct {
 	Fingerprints []string `json:"fingerprints,omitempty"`
-	// Until is when the record may go. It is zero, for never, if one of the hosts was revoked.
-	Until time.Time `json:"until,omitzero"`
 }
 
 // Encode returns the value for the name's field in the Secret.
@@ -96,12 +98,15 @@ func (all Revocations) Keys() map[string]string {
 // signature does not, so whoever has it can change the ID.
 const SuccessorsName = "successors"
 
-// keptCertificates is how many certificates of one host stay listed.
-const keptCertificates = 4
+const (
+	successorGroup = "certrotor.io"
+	// keptCertificates is how many certificates of one host stay listed.
+	keptCertificates = 4
+)
 
-// SuccessorOf returns the name that a rule of that Role is about.
+// SuccessorOf returns the name that a rule of that Role is about, or "" for a rule that grants anything else.
 func SuccessorOf(rule rbacv1.PolicyRule) string {
-	if len(rule.Resources) != 1 {
+	if len(rule.Resources) != 1 || len(rule.ResourceNames) == 0 || !slices.Equal(rule.APIGroups, []string{successorGroup}) {
 		return ""
 	}
 	return rule.Resources[0]
@@ -129,7 +134,7 @@ func ListSuccessor(role *rbacv1.Role, host string, issued []Issuance) bool {
 	if ids = ids[max(0, len(ids)-keptCertificates):]; slices.Equal(ids, before) {
 		return false
 	}
-	rule := rbacv1.PolicyRule{APIGroups: []string{"certrotor.io"}, Resources: []string{host}, ResourceNames: ids, Verbs: []string{"use"}}
+	rule := rbacv1.PolicyRule{APIGroups: []string{successorGroup}, Resources: []string{host}, ResourceNames: ids, Verbs: []string{"use"}}
 	if i < 0 {
 		role.Rules = append(role.Rules, rule)
 	} else {

@@ -90,14 +90,14 @@ func (t *Target) replace(path string, b *bundle.Bundle) error {
 }
 
 // CheckReplaceable refuses a file with a private key. Unless the file was ours a moment ago,
-// it also refuses one that cannot be read, or that is neither empty nor CAs, whole or cut short.
+// it also refuses one that cannot be read, or that is neither empty nor like an earlier form of the bundle.
 func CheckReplaceable(old []byte, readErr error, b *bundle.Bundle, wasOurs bool) error {
+	const staleCAs = 2 // A file that has missed a rollover has the old CA and a cross-signed one.
 	const remedy = "; name another file, or move this one away"
 	text, _ := pemfile.Text(old)
 	contents, err := pemfile.ParseBundle(old)
-	isLeaf := func(cert *x509.Certificate) bool {
-		return !cert.IsCA && !bytes.Equal(cert.RawIssuer, cert.RawSubject) && !b.Has(cert)
-	}
+	dropped := slices.DeleteFunc(contents.Certificates, b.Has)
+	isLeaf := func(cert *x509.Certificate) bool { return !cert.IsCA && !bytes.Equal(cert.RawIssuer, cert.RawSubject) }
 	switch {
 	case strings.Contains(text, "PRIVATE KEY--"):
 		return errors.New("it holds a private key, which the bundle would replace" + remedy)
@@ -107,8 +107,10 @@ func CheckReplaceable(old []byte, readErr error, b *bundle.Bundle, wasOurs bool)
 		return fmt.Errorf("cannot tell what the bundle would replace: %w"+remedy, readErr)
 	case err != nil && len(bytes.TrimSpace(old)) > 0 && !strings.Contains(text, "-----BEGIN CERTIFICATE-----"):
 		return errors.New("it holds something other than CAs, which the bundle would replace" + remedy)
-	case slices.ContainsFunc(contents.Certificates, isLeaf):
+	case slices.ContainsFunc(dropped, isLeaf):
 		return errors.New("it holds a certificate that is no CA, which the bundle would replace" + remedy)
+	case len(dropped) > staleCAs:
+		return fmt.Errorf("it holds %d CAs that the bundle lacks, as a system's roots would"+remedy, len(dropped))
 	}
 	return nil
 }
