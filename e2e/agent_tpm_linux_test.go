@@ -23,10 +23,10 @@ func TestAHostWithItsKeysInATPM(t *testing.T) {
 		return testpki.Must(exec.Command(binary, slices.Concat([]string{"hosts"}, args, []string{"--kubeconfig", cluster.AdminKubeconfig})...).Output())
 	}
 	f := fleet{cluster, hosts("kubeconfig")}
-	m := f.newMachine(t, "localhost")
+	m := f.newMachine(t, "tpm.test")
 	testfiles.Write(m.path("host.pub"), testpki.Must(exec.Command(binary, "hosts", "key", "--host-key", "tpm:"+chip.Socket).Output()))
 	hosts("add", m.name, m.path("host.pub"))
-	start(t, "approve", "--hosts", "--kubeconfig", cluster.AdminKubeconfig, "--allow-cidr", "192.0.2.0/24", "--allow-dns", "localhost")
+	start(t, "approve", "--hosts", "--kubeconfig", cluster.AdminKubeconfig, "--allow-cidr", "192.0.2.0/24", "--allow-dns", "tpm.test")
 	flags := []string{"--host-key", "tpm:" + chip.Socket, "--key-type", "tpm", "--exec", "touch " + m.path("reloaded")}
 	wantRequests := func(each int) {
 		t.Helper()
@@ -36,7 +36,7 @@ func TestAHostWithItsKeysInATPM(t *testing.T) {
 	}
 
 	// The serving request shows that the API server takes a handshake from the TPM.
-	first := m.boot(flags...).awaitServing("localhost")
+	first := m.boot(flags...).awaitServing("tpm.test")
 	controlplane.Await(t, "the hook", func() bool { return testfiles.Read(m.path("reloaded")) != nil })
 	for _, kind := range []string{"client", "server"} {
 		file := testfiles.Read(m.path("kubelet-" + kind + "-current.pem"))
@@ -57,7 +57,7 @@ func TestAHostWithItsKeysInATPM(t *testing.T) {
 		return finding.Health == inspect.Invalid && strings.Contains(strings.Join(finding.Problems, ""), chip.Socket+" is missing")
 	})
 	chip.Resume()
-	if !m.awaitServing("localhost").Equal(first) {
+	if !m.awaitServing("tpm.test").Equal(first) {
 		t.Error("the certificate has changed")
 	}
 	wantRequests(1)
@@ -72,7 +72,7 @@ func TestAHostWithItsKeysInATPM(t *testing.T) {
 	if out, err := m.command(append(flags, "--once", "--timeout", "1m")...).CombinedOutput(); err != nil || !bytes.Contains(out, []byte("the TPM was cleared")) {
 		t.Fatalf("%v\n%s", err, out)
 	}
-	m.boot(flags...).awaitServing("localhost")
+	m.boot(flags...).awaitServing("tpm.test")
 	m.awaitLog(`msg="the certificate is valid" certificate=serving`)
 	wantRequests(3)
 	m.Terminate()

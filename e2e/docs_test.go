@@ -33,7 +33,7 @@ func TestGuide(t *testing.T) {
 	cluster, dir := controlplane.Start(t, controlplane.Options{}), t.TempDir()
 	check(t, os.CopyFS(dir+"/deploy", os.DirFS("../deploy")))
 	_, port, _ := net.SplitHostPort(controlplane.FreeAddr())
-	script := "NODE=node-1 NODE_IP=127.0.0.1 NODE_CIDR=127.0.0.0/24 PORT=" + port + "\n" + strings.Join(codeBlocks("../docs/guide.md", "sh")[1:], "")
+	script := "NODE=node-1 NODE_IP=127.0.0.2 NODE_CIDR=127.0.0.0/24 PORT=" + port + "\n" + strings.Join(codeBlocks("../docs/guide.md", "sh")[1:], "")
 
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	defer cancel()
