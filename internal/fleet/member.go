@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
@@ -34,7 +35,10 @@ type MemberConfig struct {
 	// Others, if set, returns the host's further certificates by name, and OthersChanged tells of a change.
 	Others        func() map[string]*manager.Manager
 	OthersChanged func() <-chan struct{}
-	Logger        *slog.Logger
+	// Conditions, if set, returns those of the whole agent, each with the entry or certificate in its message.
+	// OthersChanged also tells when they may have changed.
+	Conditions func() health.Conditions
+	Logger     *slog.Logger
 }
 
 // A CASource is a trust.Syncer that someone else runs.

@@ -1,0 +1,90 @@
+// Package health has the conditions by which an agent describes itself. Its probes,
+// its exit codes, its reports and its metrics all derive from them.
+package health
+
+import (
+	"errors"
+	"slices"
+)
+
+// A State says whether a condition holds. Only True is success.
+type State string
+
+// The states. Unknown is for what has not been checked yet, or cannot be.
+const (
+	True    State = "true"
+	False   State = "false"
+	Unknown State = "unknown"
+)
+
+// An Impact is what a condition holds up unless it is True. Each includes those before it.
+type Impact int
+
+const (
+	// Attention asks for a person, and holds up nothing.
+	Attention Impact = iota
+	// Freshness makes a single run wait until its time limit, and then warn.
+	Freshness
+	// Completion makes a single run wait, and fail at its time limit.
+	Completion
+	// Readiness also keeps the agent from being ready.
+	Readiness
+)
+
+// A Condition is one thing that must hold for an entry to be healthy.
+type Condition struct {
+	// Type names what must hold, such as Stored.
+	Type  string `json:"type"`
+	State State  `json:"state"`
+	// Reason is one word of a fixed set, for a metric's label. Message and Remedy are for people.
+	Reason  string `json:"reason,omitempty"`
+	Message string `json:"message,omitempty"`
+	Remedy  string `json:"remedy,omitempty"`
+	Blocks  Impact `json:"blocks,omitempty"`
+	// Final means that nothing tries again, so it is no use to wait.
+	Final bool `json:"final,omitempty"`
+	// Passing means that the cause is routine or in the cluster, such as an API outage or a wait
+	// for approval. It is left out of what the agent writes to the cluster.
+	Passing bool `json:"passing,omitempty"`
+}
+
+// Check returns a condition that is True if err is nil, and else False with err as its message.
+func Check(kind string, blocks Impact, reason string, err error) Condition {
+	if err == nil {
+		return Condition{Type: kind, State: True, Blocks: blocks}
+	}
+	return Condition{Type: kind, State: False, Reason: reason, Message: err.Error(), Blocks: blocks}
+}
+
+// Await is like [Check] for work that is still going on, so err makes it Unknown and Passing.
+func Await(kind string, blocks Impact, reason string, err error) Condition {
+	c := Check(kind, blocks, reason, err)
+	if err != nil {
+		c.State, c.Passing = Unknown, true
+	}
+	return c
+}
+
+// String returns the message and the remedy.
+func (c Condition) String() string {
+	if c.Remedy == "" {
+		return c.Message
+	}
+	return c.Message + "; " + c.Remedy
+}
+
+// Conditions are those of one entry or certificate.
+type Conditions []Condition
+
+// Unmet returns those that are not True, and have at least this impact.
+func (all Conditions) Unmet(least Impact) Conditions {
+	return slices.DeleteFunc(slices.Clone(all), func(c Condition) bool { return c.State == True || c.Blocks < least })
+}
+
+// Err returns nil if all that have at least this impact are True, and else says why not.
+func (all Conditions) Err(least Impact) (err error) {
+	for _, c := range all.Unmet(least) {
+		err = errors.Join(err, errors.New(c.String()))
+	}
+	return err
+}
