@@ -2,11 +2,9 @@ package agent
 
 import (
 	"cmp"
-	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -71,19 +69,19 @@ func (c Certificate) validate() error {
 	return nil
 }
 
-func (c Certificate) claims() []string {
+func (c Certificate) claims(claimPath func(string) string) []string {
 	if c.inSecret() {
-		return append(c.Output.claims(), claimName(c.Name), "the Secret "+c.Secret.String())
+		return append(c.Output.claims(claimPath), claimName(c.Name), "the Secret "+c.Secret.String())
 	}
-	return append(c.Output.claims(), claimName(c.Name), claimPath(c.files().CurrentPath()))
+	return append(c.Output.claims(claimPath), claimName(c.Name), claimPath(c.files().CurrentPath()))
 }
 
-func (c Certificate) open(a *Agent, p *parts) error {
-	credentials := c.Credentials // The manager would otherwise keep a copy of all of c.
+func (c Certificate) open(in *instance) error {
+	a := in.agent
 	config := manager.Config{
 		Spec: c.Spec, Template: new(c.Template), KeyType: c.KeyType, Keys: c.Keys, Window: c.Window, Logger: a.log.With("certificate", c.Name),
 		ClientFor: func(*tls.Certificate) (csr.Client, error) {
-			conn, err := a.connect(credentials)
+			conn, err := a.connect(c.Credentials)
 			if err != nil {
 				return nil, err
 			}
@@ -95,21 +93,20 @@ func (c Certificate) open(a *Agent, p *parts) error {
 		return err
 	}
 	var err error
-	if config.Store, err = c.openStore(a, p); err != nil {
+	if config.Store, err = c.openStore(in); err != nil {
 		return err
 	}
 	m, err := manager.New(config)
 	if err != nil {
 		return err
 	}
-	p.tasks = append(p.tasks, func(ctx context.Context) error { a.awaitTurn(ctx, m); return m.Run(ctx) })
-	p.readiness = append(p.readiness, func() error { _, err := m.GetCertificate(nil); return err })
-	kept := &certificate{name: c.Name, manager: m, files: c.files(), secret: c.Secret, window: c.Window}
-	a.keep(p, kept)
-	return c.Output.open(a, p, kept.source())
+	in.add(&part{run: m.Run})
+	in.keep(&certificate{name: c.Name, manager: m, files: c.files(), secret: c.Secret, window: c.Window})
+	return c.Output.open(in, in.certificates[0].source())
 }
 
-func (c Certificate) openStore(a *Agent, p *parts) (manager.Store, error) {
+func (c Certificate) openStore(in *instance) (manager.Store, error) {
+	a := in.agent
 	if c.inSecret() {
 		return secret.New(secret.Config{Name: c.Secret.Name, Keys: c.Keys, Client: freshSecrets(func() (secret.Client, error) {
 			conn, err := a.connect(c.Credentials)
@@ -119,33 +116,13 @@ func (c Certificate) openStore(a *Agent, p *parts) (manager.Store, error) {
 			return kube.Secrets().On(conn, c.Secret.Namespace)
 		})})
 	}
-	if err := yieldToKubelet(p, a.log, c.files()); err != nil {
+	if err := in.yieldToKubelet(a.log, c.files()); err != nil {
 		return nil, err
 	}
 	files, err := store.Open(c.files())
 	if err != nil {
 		return nil, err
 	}
-	p.closers = append(p.closers, func() { _ = files.Close() })
+	in.add(&part{close: func() { _ = files.Close() }})
 	return files, nil
-}
-
-const firstRequestsAtOnce, longestTurn = 2, 200 * time.Millisecond
-
-// awaitTurn spreads the first requests of many certificates. The threads, stacks and heap of one burst would stay for good.
-func (a *Agent) awaitTurn(ctx context.Context, m *manager.Manager) {
-	if m.Current() != nil {
-		return
-	}
-	select {
-	case a.firstRequests <- struct{}{}:
-	case <-ctx.Done():
-		return
-	}
-	go func() {
-		ctx, cancel := context.WithTimeout(ctx, longestTurn)
-		defer cancel()
-		_, _ = m.Wait(ctx)
-		<-a.firstRequests
-	}()
 }

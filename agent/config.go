@@ -1,12 +1,17 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
 	"path/filepath"
 	"strings"
+	"time"
 )
+
+// MaxEntries is the most that one Agent keeps. Each holds two or three files open.
+const MaxEntries = 5000
 
 // Config lists what a host needs. It must have at least one entry: a Node, a
 // KeyPair, a Certificate or a Trust.
@@ -38,10 +43,19 @@ func (e *EntryError) Unwrap() error { return e.Err }
 type entryConfig interface {
 	entryName() string
 	validate() error
-	// claims lists the names and outputs that no other entry may have.
-	claims() []string
-	// open takes the entry's locks and ports, and adds its parts to p.
-	open(a *Agent, p *parts) error
+	// claims lists the names and outputs that no other entry may have. It spells each file's name with claimPath.
+	claims(claimPath func(string) string) []string
+	// open takes the entry's locks and ports, and adds its parts to in.
+	open(in *instance) error
+}
+
+// isMain reports whether an entry is one that the Agent cannot do without.
+func isMain(config entryConfig) bool {
+	switch config.(type) {
+	case Node, KeyPair:
+		return true
+	}
+	return false
 }
 
 // entries returns the node first, since the others may need it.
@@ -67,11 +81,14 @@ func (c Config) Validate() error {
 	if len(entries) == 0 {
 		return errors.New("there is nothing to keep: no node, certificate or CA bundle")
 	}
-	owners := map[string]string{}
+	if len(entries) > MaxEntries {
+		return fmt.Errorf("there are %d entries, and the limit is %d; run several agents", len(entries), MaxEntries)
+	}
+	owners, paths := map[string]string{}, pathResolver{dirs: map[string]string{}}
 	firstListed := len(entries) - len(c.Certificates) - len(c.Trust)
 	for i, entry := range entries {
-		err := entry.validate()
-		for _, claim := range entry.claims() {
+		claims, err := entry.claims(paths.resolve), entry.validate()
+		for _, claim := range claims {
 			if owner, taken := owners[claim]; taken && err == nil {
 				err = fmt.Errorf("%s already belongs to the entry %q; give each entry its own", claim, owner)
 			}
@@ -81,7 +98,7 @@ func (c Config) Validate() error {
 		} else if err != nil {
 			return err
 		}
-		for _, claim := range entry.claims() {
+		for _, claim := range claims {
 			owners[claim] = entry.entryName()
 		}
 	}
@@ -91,15 +108,32 @@ func (c Config) Validate() error {
 // claimName ignores letter case, as some file systems do.
 func claimName(name string) string { return fmt.Sprintf("the name %q", strings.ToLower(name)) }
 
-// claimPath gives each way to write a path one spelling, whether or not it exists yet.
-func claimPath(path string) string {
+// A pathResolver gives each way to write a path one spelling, whether or not it exists yet.
+// Once a disk has hung, it follows no further links.
+type pathResolver struct {
+	dirs map[string]string
+	hung bool
+}
+
+func (r *pathResolver) resolve(path string) string {
 	path, _ = filepath.Abs(path)
-	below := filepath.Base(path)
-	for dir := filepath.Dir(path); dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
-		if target, err := filepath.EvalSymlinks(dir); err == nil {
-			return filepath.Join(target, below)
+	dir := filepath.Dir(path)
+	if r.dirs[dir] == "" && !r.hung {
+		resolved := make(chan string, 1)
+		go func() { resolved <- followLinks(dir) }()
+		select {
+		case r.dirs[dir] = <-resolved:
+		case <-time.After(time.Second):
+			r.hung = true
 		}
-		below = filepath.Join(filepath.Base(dir), below)
 	}
-	return path
+	return filepath.Join(cmp.Or(r.dirs[dir], dir), filepath.Base(path))
+}
+
+func followLinks(path string) string {
+	target, err := filepath.EvalSymlinks(path)
+	if parent := filepath.Dir(path); err != nil && parent != path {
+		return filepath.Join(followLinks(parent), filepath.Base(path))
+	}
+	return cmp.Or(target, path)
 }

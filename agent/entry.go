@@ -4,137 +4,203 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/agent/control"
-	"github.com/certrotor/certrotor/internal/agent/deliver"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
 
-// parts are what an open entry consists of.
-type parts struct {
-	certificates []*certificate
-	delivery     *deliver.Delivery
-	// Each task works until its context ends, and then returns nil.
-	tasks   []func(context.Context) error
-	closers []func()
-
-	// Each check returns why the entry is not ready, or nil.
-	readiness []func() error
-	// Once also waits for required, and until its time limit for preferred. It then returns the error of final.
-	required, preferred, final []func() error
-	// metrics are made for each scrape. The label is the entry's name, or empty for the Agent's main entry.
-	metrics []func(label string) prometheus.Collector
+// A part is one piece of an open entry, such as a manager or a port. Any field may be nil.
+type part struct {
+	// run works until its context ends, and then returns nil. An error has the entry opened anew.
+	run func(context.Context) error
+	// conditions does no I/O. The channel from changed is closed when they may next differ.
+	conditions func() health.Conditions
+	changed    func() <-chan struct{}
+	// collector is called for each scrape. The label is the entry's name, or empty for the Agent's main entry.
+	collector func(label string) prometheus.Collector
+	close     func()
 }
 
-func (p *parts) run(ctx context.Context) error {
-	if len(p.tasks) == 1 {
-		return p.tasks[0](ctx) // This spares a plain certificate a goroutine.
+// An instance is one opening of an entry.
+type instance struct {
+	agent        *Agent
+	parts        []*part
+	certificates []*certificate
+	// err says why the entry is not open. It then has no parts.
+	err error
+	// changed wakes the goroutine that writes the reports.
+	changed latest.Wakeup
+}
+
+func (in *instance) add(p *part) { in.parts = append(in.parts, p) }
+
+// conditions leaves out those of one part, unless that is nil.
+func (in *instance) conditions(except *part) health.Conditions {
+	opened := health.Check(health.Opened, health.Readiness, "CannotOpen", in.err)
+	if errors.Is(in.err, errOpening) {
+		opened.State, opened.Reason = health.Unknown, "Opening"
 	}
+	opened.Final = errors.Is(in.err, errSecondWriter)
+	all := health.Conditions{opened}
+	for _, p := range in.parts {
+		if p.conditions != nil && p != except {
+			all = append(all, p.conditions()...)
+		}
+	}
+	return all
+}
+
+func (in *instance) noteChange() {
+	in.changed.Send()
+	in.agent.changed.Send()
+}
+
+func (in *instance) run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
-	for _, task := range p.tasks {
-		group.Go(func() error { return task(ctx) })
+	for _, p := range in.parts {
+		if p.changed != nil {
+			first := p.changed()
+			group.Go(func() error {
+				for changed := first; closesWithin(ctx, changed) && ctx.Err() == nil; in.noteChange() {
+					changed = p.changed()
+				}
+				return nil
+			})
+		}
+	}
+	for _, p := range in.parts {
+		if p.run != nil {
+			group.Go(func() error { return p.run(ctx) })
+		}
 	}
 	return group.Wait()
 }
 
-func (p *parts) close() {
-	for _, release := range slices.Backward(p.closers) {
-		release()
-	}
-}
-
-func firstError(checks []func() error) error {
-	for _, check := range checks {
-		if err := check(); err != nil {
-			return err
+func (in *instance) close() {
+	for _, p := range slices.Backward(in.parts) {
+		if p.close != nil {
+			p.close()
 		}
 	}
-	return nil
 }
 
-// An entry runs one entryConfig, and opens it again until that works.
+// polled returns a part for conditions that have no channel. It looks often after a change, and then once a second.
+func (in *instance) polled(conditions func() health.Conditions) *part {
+	return &part{conditions: conditions, run: func(ctx context.Context) error {
+		var last health.Conditions
+		for pause := time.Duration(0); wallclock.Sleep(ctx, pause); pause = min(time.Second, pause*3/2+10*time.Millisecond) {
+			if now := conditions(); !slices.Equal(now, last) {
+				last, pause = now, 0
+				in.noteChange()
+			}
+		}
+		return nil
+	}}
+}
+
+var errOpening = errors.New("its files have not answered yet; if that lasts, check the mounts of its folders")
+
+// An entry keeps one entryConfig open. All of its I/O is on goroutines of its own.
 type entry struct {
-	config entryConfig
-	// parts is nil while the entry is not open, and openErr may then say why.
-	parts   atomic.Pointer[parts]
-	openErr atomic.Pointer[error]
-
-	cancel  context.CancelFunc
-	running sync.WaitGroup
+	config   entryConfig
+	instance atomic.Pointer[instance]
+	cancel   context.CancelFunc
+	// The entry closes tried after its first try to open, and waits for mayRun before it does more.
+	tried, mayRun, stopped chan struct{}
 }
 
-func (e *entry) open(a *Agent) error {
-	p := new(parts)
-	if err := e.config.open(a, p); err != nil {
-		p.close()
-		e.openErr.Store(&err)
+func newEntry(a *Agent, config entryConfig) *entry {
+	ctx, cancel := context.WithCancel(context.Background())
+	e := &entry{config: config, cancel: cancel, tried: make(chan struct{}), mayRun: make(chan struct{}), stopped: make(chan struct{})}
+	e.instance.Store(&instance{err: errOpening})
+	go func() {
+		defer close(e.stopped)
+		e.open(ctx, a)
+		close(e.tried)
+		if closesWithin(ctx, e.mayRun) {
+			e.run(ctx, a)
+		}
+		e.instance.Load().close()
+	}()
+	return e
+}
+
+// openErr is nil for an entry that is open, or still opening.
+func (e *entry) openErr() error {
+	if err := e.instance.Load().err; !errors.Is(err, errOpening) {
 		return err
 	}
-	e.parts.Store(p)
-	if cas := a.cas.Load(); cas != nil {
-		for _, c := range p.certificates {
-			c.manager.SetCAs(*cas)
-		}
-	}
-	a.noteStatusChange()
 	return nil
 }
 
-// notOpen says why there are no parts.
-func (e *entry) notOpen() error {
-	if err := e.openErr.Load(); err != nil {
-		return *err
+func (e *entry) open(ctx context.Context, a *Agent) {
+	opening, opened := context.WithCancel(ctx)
+	defer opened()
+	slow := time.AfterFunc(openPatience+stopPatience, func() {
+		a.log.Error("cannot start the entry; waiting", "entry", e.config.entryName(), "error", errOpening)
+		reporter := control.NewReporter(a.homeFiles(e.config.entryName()))
+		defer reporter.Close()
+		reporter.Write(notStarted(&instance{err: errOpening}))
+		<-opening.Done()
+	})
+	defer slow.Stop()
+	in := &instance{agent: a, changed: latest.NewWakeup()}
+	if err := e.config.open(in); err != nil {
+		in.close()
+		in = &instance{err: err}
+	} else {
+		in.addReports(e.config)
 	}
-	return errors.New("starting")
+	e.instance.Store(in)
+	a.changed.Send()
 }
 
-func (e *entry) start(ctx context.Context, a *Agent) {
-	ctx, e.cancel = context.WithCancel(ctx)
-	e.running.Go(func() { e.run(ctx, a) })
+func notStarted(in *instance) control.Report {
+	return control.Report{Kind: control.NotStarted, Summary: "cannot start", Conditions: in.conditions(nil)}
 }
 
 func (e *entry) run(ctx context.Context, a *Agent) {
 	var backoff retry.Counter
-	for p := e.awaitOpen(ctx, a); p != nil; p = e.awaitOpen(ctx, a) {
-		err := p.run(ctx)
-		if ctx.Err() != nil {
-			return
-		}
-		a.log.Error("the entry has stopped; starting it again", "entry", e.config.entryName(), "error", err)
-		e.openErr.Store(&err)
-		e.parts.Swap(nil).close()
-		wallclock.Sleep(ctx, backoff.Fail())
-	}
-}
-
-// awaitOpen returns nil if ctx ends first.
-func (e *entry) awaitOpen(ctx context.Context, a *Agent) *parts {
-	reporter := control.NewReporter(a.homeFiles(e.config.entryName()))
-	defer reporter.Close()
-	var backoff retry.Counter
 	var fault retry.Fault
-	for e.parts.Load() == nil && ctx.Err() == nil {
-		if err := e.open(a); err != nil && ctx.Err() == nil {
-			fault.Set(err, func() { a.log.Error("cannot start the entry; retrying", "entry", e.config.entryName(), "error", err) })
-			reporter.Write(control.Report{Kind: control.NotStarted, Summary: "cannot start", Problem: err.Error()})
-			wallclock.Sleep(ctx, backoff.Fail())
+	home := a.homeFiles(e.config.entryName())
+	reporter := control.NewReporter(home)
+	defer reporter.Close()
+	for ctx.Err() == nil {
+		in := e.instance.Load()
+		if in.err == nil {
+			if fault.Err() != nil {
+				reporter.Close()
+				control.RemoveReport(home)
+			}
+			if cas := a.followedCAs.Load(); cas != nil {
+				for _, c := range in.certificates {
+					c.manager.SetCAs(*cas)
+				}
+			}
+			err := in.run(ctx)
+			if ctx.Err() != nil {
+				return
+			}
+			fault = retry.Fault{}
+			e.instance.Store(&instance{err: err})
+			a.changed.Send()
+			in.close()
+			in = e.instance.Load()
 		}
-	}
-	return e.parts.Load()
-}
-
-func (e *entry) close() {
-	if e.cancel != nil {
-		e.cancel()
-		e.running.Wait()
-	}
-	if p := e.parts.Swap(nil); p != nil {
-		p.close()
+		fault.Set(in.err, func() {
+			a.log.Error("cannot start the entry; retrying", "entry", e.config.entryName(), "error", in.err)
+		})
+		reporter.Write(notStarted(in))
+		if wallclock.Sleep(ctx, backoff.Fail()) {
+			e.open(ctx, a)
+		}
 	}
 }

@@ -77,13 +77,13 @@ func (h *host) wantRequests(want int) {
 	}
 }
 
-// gauge returns a metric's value for one name, or -1.
-func (h *host) gauge(metric, name string) float64 {
+// gauge returns a metric's value for its labels' values, or -1.
+func (h *host) gauge(metric string, labels ...string) float64 {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(h.Metrics())
 	for _, family := range testpki.Must(registry.Gather()) {
 		for _, sample := range family.Metric {
-			if family.GetName() == "certrotor_"+metric && sample.Label[0].GetValue() == name {
+			if family.GetName() == "certrotor_"+metric && sample.Label[0].GetValue() == labels[0] && sample.Label[len(labels)-1].GetValue() == labels[len(labels)-1] {
 				return sample.Gauge.GetValue()
 			}
 		}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/metrics"
 	"github.com/certrotor/certrotor/reload"
 )
@@ -31,26 +32,29 @@ func (k KeyPair) validate() error {
 	return k.Output.validate(nil)
 }
 
-func (k KeyPair) claims() []string { return append(k.Output.claims(), claimName(servingName)) }
+func (k KeyPair) claims(claimPath func(string) string) []string {
+	return append(k.Output.claims(claimPath), claimName(servingName))
+}
 
-func (k KeyPair) open(a *Agent, p *parts) error {
-	pair, err := reload.NewKeyPair(reload.KeyPairConfig{CertFile: k.CertFile, KeyFile: k.KeyFile, Logger: a.log})
+func (k KeyPair) open(in *instance) error {
+	pair, err := reload.NewKeyPair(reload.KeyPairConfig{CertFile: k.CertFile, KeyFile: k.KeyFile, Logger: in.agent.log})
 	if err != nil {
 		return err
 	}
-	p.follow(servingName, pair.Run, pair.Status)
-	return k.Output.open(a, p, source{name: servingName, pair: pair, certFile: k.CertFile, keyFile: cmp.Or(k.KeyFile, k.CertFile)})
+	in.follow(servingName, pair.Run, pair.Status)
+	return k.Output.open(in, source{name: servingName, pair: pair, certFile: k.CertFile, keyFile: cmp.Or(k.KeyFile, k.CertFile)})
 }
 
 // follow adds files that something else writes.
-func (p *parts) follow(name string, run func(context.Context) error, status func() reload.Status) {
-	p.tasks = append(p.tasks, run)
-	p.metrics = append(p.metrics, func(label string) prometheus.Collector { return metrics.Reload(path.Join(label, name), status) })
-	p.readiness = append(p.readiness, func() error {
-		// A bad replacement is no reason to stop serving the last good content.
-		if s := status(); !time.Now().Before(s.NotAfter) {
-			return errors.Join(fmt.Errorf("no valid %s certificate", name), s.Err)
+func (in *instance) follow(name string, run func(context.Context) error, status func() reload.Status) {
+	in.add(&part{run: run, collector: func(label string) prometheus.Collector { return metrics.Reload(path.Join(label, name), status) }})
+	in.add(in.polled(func() health.Conditions {
+		s := status()
+		var expired error
+		if !time.Now().Before(s.NotAfter) {
+			expired = errors.Join(fmt.Errorf("no valid %s certificate", name), s.Err)
 		}
-		return nil
-	})
+		// A bad replacement is no reason to stop serving the last good content.
+		return health.Conditions{health.Check(health.Valid, health.Readiness, "Expired", expired), health.Check(health.SourcesRead, health.Attention, "BadFile", s.Err)}
+	}))
 }

@@ -6,10 +6,11 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"sync/atomic"
 	"time"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/agent/kubelet"
-	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/node"
 	"github.com/certrotor/certrotor/store"
@@ -20,27 +21,30 @@ const kubeletPoll = 10 * time.Second
 var errSecondWriter = errors.New("the two would overwrite each other")
 
 // yieldToKubelet keeps an entry from opening, and stops it, while a kubelet rotates one of its stores.
-func yieldToKubelet(p *parts, log *slog.Logger, stores ...store.Config) error {
+func (in *instance) yieldToKubelet(log *slog.Logger, stores ...store.Config) error {
 	stores = slices.DeleteFunc(stores, func(files store.Config) bool {
 		return files.Prefix != node.ClientPrefix && files.Prefix != node.ServingPrefix
 	})
 	if len(stores) == 0 {
 		return nil
 	}
-	warnings := make([]retry.Fault, len(stores))
+	var condition atomic.Pointer[health.Condition]
 	check := func() (refusal error) {
+		var doubt error
 		k := kubelet.Using(stores[0].Dir)
-		for i, files := range stores {
-			err := secondWriter(k, files)
+		for _, files := range stores {
 			// Settings alone may be those of a kubelet that no longer runs, and a certificate of ours bears that out.
-			if err != nil && (k.PID != 0 || writerOf(files) != thisProgram) {
-				refusal, err = errors.Join(refusal, err), nil
+			if err := secondWriter(k, files); err != nil && k.PID == 0 && writerOf(files) == thisProgram {
+				doubt = errors.Join(doubt, err)
+			} else {
+				refusal = errors.Join(refusal, err)
 			}
-			warnings[i].Set(err, func() {
-				if err != nil {
-					log.Warn("the certificate may get a second writer", "error", err)
-				}
-			})
+		}
+		now := health.Check(health.SoleWriter, health.Attention, "KubeletMayRotate", doubt)
+		if before := condition.Swap(&now); before == nil || *before != now {
+			if in.noteChange(); doubt != nil {
+				log.Warn("the certificate may get a second writer", "error", doubt)
+			}
 		}
 		return refusal
 	}
@@ -52,14 +56,14 @@ func yieldToKubelet(p *parts, log *slog.Logger, stores ...store.Config) error {
 			log.Warn("taking over a certificate that another program wrote; if that is a kubelet, its own rotation must be off", "file", files.CurrentPath())
 		}
 	}
-	p.tasks = append(p.tasks, func(ctx context.Context) error {
+	in.add(&part{conditions: func() health.Conditions { return health.Conditions{*condition.Load()} }, run: func(ctx context.Context) error {
 		for wallclock.Sleep(ctx, kubeletPoll) {
 			if err := check(); err != nil {
 				return err
 			}
 		}
 		return nil
-	})
+	}})
 	return nil
 }
 

@@ -2,12 +2,18 @@ package agent
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/client-go/rest"
 
+	"github.com/certrotor/certrotor/health"
+	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/metrics"
 	"github.com/certrotor/certrotor/node"
@@ -15,7 +21,11 @@ import (
 	"github.com/certrotor/certrotor/trust"
 )
 
-const clientName, servingName = "client", "serving"
+const (
+	clientName, servingName = "client", "serving"
+	// caFromName labels the logs and metrics of [Node.CAFrom].
+	caFromName = "ca-from"
+)
 
 // A Node is a kubelet's identity: a client certificate and a serving certificate.
 type Node struct {
@@ -60,11 +70,15 @@ func (n Node) validate() error {
 	if n.NoServing && n.Output.Serve != "" {
 		return errors.New("there is no serving certificate to serve")
 	}
-	return cmp.Or(n.Output.validate(n.Keys), n.validateFleet(), n.Validate())
+	var sourcesErr error
+	if len(n.CAFrom) > 0 {
+		sourcesErr = validateTrust(trust.Config{Sources: n.CAFrom})
+	}
+	return cmp.Or(n.Output.validate(n.Keys), sourcesErr, n.Validate())
 }
 
-func (n Node) claims() []string {
-	claims := append(n.Output.claims(), claimName(n.entryName()), claimPath(n.Kubeconfig))
+func (n Node) claims(claimPath func(string) string) []string {
+	claims := append(n.Output.claims(claimPath), claimName(n.entryName()), claimPath(n.Kubeconfig))
 	if len(n.CAFrom) > 0 {
 		claims = append(claims, claimName(caFromName))
 	}
@@ -77,9 +91,10 @@ func (n Node) claims() []string {
 	return claims
 }
 
-func (n Node) open(a *Agent, p *parts) error {
+func (n Node) open(in *instance) error {
+	a := in.agent
 	n.Logger = cmp.Or(n.Logger, a.log)
-	if err := yieldToKubelet(p, n.Logger, n.stores()...); err != nil {
+	if err := in.yieldToKubelet(n.Logger, n.stores()...); err != nil {
 		return err
 	}
 	host, err := node.New(n.Config)
@@ -87,19 +102,84 @@ func (n Node) open(a *Agent, p *parts) error {
 		return err
 	}
 	a.node.Store(host)
-	watchErr, kubeconfigErr := func() error { return host.Status().WatchErr }, func() error { return host.Status().KubeconfigErr }
-	p.tasks, p.closers = append(p.tasks, host.Run), append(p.closers, func() { host.Close(); a.node.CompareAndSwap(host, nil) })
-	p.readiness, p.preferred, p.final = append(p.readiness, host.Ready), append(p.preferred, watchErr), append(p.final, kubeconfigErr)
-	p.metrics = append(p.metrics, func(string) prometheus.Collector { return metrics.Node(host.Status) })
-	keep := func(name, prefix string, m *manager.Manager) {
-		if m != nil {
-			a.keep(p, &certificate{name: name, manager: m, files: n.files(prefix), window: n.Window, problems: []func() error{watchErr, kubeconfigErr}})
+	in.add(&part{
+		run: host.Run, changed: host.StatusChanged, conditions: func() health.Conditions { return in.nodeConditions(host) },
+		collector: func(string) prometheus.Collector { return metrics.Node(host.Status) },
+		close:     func() { host.Close(); a.node.CompareAndSwap(host, nil) },
+	})
+	in.add(&part{run: func(ctx context.Context) error {
+		for ctx.Err() == nil {
+			changed := host.StatusChanged()
+			trusted, _ := pemfile.ParseBundle(host.CAs())
+			a.trustedCAs.Store(&trusted.Certificates)
+			in.noteChange()
+			closesWithin(ctx, changed)
 		}
+		return nil
+	}})
+	if m := host.Client(); m != nil {
+		in.keep(&certificate{name: clientName, manager: m, files: n.files(node.ClientPrefix), window: n.Window})
 	}
-	keep(servingName, node.ServingPrefix, host.Serving())
-	keep(clientName, node.ClientPrefix, host.Client())
-	if err := n.openFleet(a, p, host); err != nil {
+	if m := host.Serving(); m != nil {
+		in.keep(&certificate{name: servingName, manager: m, files: n.files(node.ServingPrefix), window: n.Window})
+	}
+	if err := n.joinFleet(in, host); err != nil {
 		return err
 	}
-	return n.Output.open(a, p, p.certificates[0].source())
+	return n.Output.open(in, in.certificates[len(in.certificates)-1].source())
+}
+
+func (in *instance) nodeConditions(host *node.Node) health.Conditions {
+	s := host.Status()
+	kubeconfig := health.Check(health.KubeconfigWritten, health.Completion, "WriteFailed", s.KubeconfigErr)
+	kubeconfig.Final = s.KubeconfigErr != nil
+	all := health.Conditions{kubeconfig, health.Await(health.NodeFollowed, health.Freshness, "NotWatching", s.WatchErr)}
+	// A certificate that is missing says so itself. One that is there may still be another node's.
+	if !slices.ContainsFunc(in.certificates, func(c *certificate) bool { return c.manager.Current() == nil }) {
+		all = append(all, health.Await(health.Valid, health.Readiness, "AnotherNode", host.Ready()))
+	}
+	return all
+}
+
+// joinFleet lets the node follow the cluster's CAs, report, and answer certrotor fleet renew.
+func (n Node) joinFleet(in *instance, host *node.Node) error {
+	a := in.agent
+	var own *part
+	config := fleet.MemberConfig{
+		Node: host, Dir: n.Dir, Report: n.Report, Logger: n.Logger, Others: a.managers, OthersChanged: a.StatusChanged,
+		Conditions: func() health.Conditions { return a.conditions(own) },
+	}
+	if len(n.CAFrom) > 0 {
+		asNode := func() (*rest.Config, error) { return a.restConfig(defaultCredentials{&n}) }
+		syncer, err := trust.New(trust.Config{Sources: n.CAFrom, Cluster: asNode, Logger: n.Logger.With("entry", caFromName)})
+		if err != nil {
+			return err
+		}
+		config.CAs, config.OnCAs = syncer, a.followCAs
+		in.add(&part{run: syncer.Run, collector: func(string) prometheus.Collector { return labelled(caFromName, metrics.Trust(syncer.Status)) }})
+	}
+	member := fleet.NewMember(config)
+	own = in.polled(func() health.Conditions {
+		return health.Conditions{health.Await(health.FleetSynced, health.Freshness, "Syncing", member.Unfinished())}
+	})
+	in.add(own)
+	in.add(&part{run: member.Run})
+	return nil
+}
+
+// followCAs lets every certificate complete its chain from the bundle that the node follows.
+func (a *Agent) followCAs(bundle []byte) {
+	contents, _ := pemfile.ParseBundle(bundle)
+	a.followedCAs.Store(&contents.Certificates)
+	for c := range a.certificates() {
+		c.manager.SetCAs(contents.Certificates)
+	}
+}
+
+func (a *Agent) managers() map[string]*manager.Manager {
+	all := map[string]*manager.Manager{}
+	for c := range a.certificates() {
+		all[c.name] = c.manager
+	}
+	return all
 }

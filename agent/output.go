@@ -2,15 +2,22 @@ package agent
 
 import (
 	"cmp"
+	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
+	"net/http"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/agent/deliver"
+	"github.com/certrotor/certrotor/internal/agent/httpserver"
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/reload"
 )
@@ -68,10 +75,13 @@ func (o Output) validate(provider keys.Provider) error {
 		return errors.New("a client CA file needs an address to serve on")
 	}
 	_, err := o.deliveryConfig()
-	return cmp.Or(err, o.validateAddress())
+	if _, addressErr := httpserver.ParseAddress(o.Serve); err == nil && addressErr != nil && o.Serve != "" {
+		return badAddress(addressErr)
+	}
+	return err
 }
 
-func (o Output) claims() (claims []string) {
+func (o Output) claims(claimPath func(string) string) (claims []string) {
 	if o.Dir != "" {
 		claims = append(claims, claimPath(filepath.Join(o.Dir, deliver.CertName)), claimPath(filepath.Join(o.Dir, deliver.KeyName)))
 	}
@@ -101,30 +111,72 @@ func (o Output) deliveryConfig() (config deliver.Config, err error) {
 	return config, nil
 }
 
-func (o Output) open(a *Agent, p *parts, from source) error {
-	if err := o.openDelivery(a, p, from); err != nil {
+func (o Output) open(in *instance, from source) error {
+	if err := o.openDelivery(in, from); err != nil {
 		return err
 	}
-	return o.openServer(a, p, from)
+	return o.openServer(in, from)
 }
 
-func (o Output) openDelivery(a *Agent, p *parts, from source) error {
+func (o Output) openDelivery(in *instance, from source) error {
 	config, err := o.deliveryConfig()
 	if err != nil || !o.delivers() {
 		return err
 	}
-	config.Source, config.Name, config.Logger = from.pair, from.name, a.log.With("certificate", from.name)
+	config.Source, config.Name, config.Logger = from.pair, from.name, in.agent.log.With("certificate", from.name)
 	config.CertFile, config.KeyFile, config.Keys, config.Marker = from.certFile, from.keyFile, from.keys, from.marker
-	if p.delivery, err = deliver.New(config); err != nil {
+	delivery, err := deliver.New(config)
+	if err != nil {
 		return fmt.Errorf("the output folder: %w", err)
 	}
-	p.tasks, p.closers = append(p.tasks, p.delivery.Run), append(p.closers, p.delivery.Close)
-	p.readiness = append(p.readiness, p.delivery.Written)
-	p.metrics = append(p.metrics, func(label string) prometheus.Collector {
-		return labelled(label, health("delivery_healthy", "0 while --out-dir cannot be written, and after a hook has been given up.", p.delivery.Err))
-	})
-	if len(p.certificates) > 0 {
-		p.certificates[0].problems = append(p.certificates[0].problems, p.delivery.Err)
+	conditions := func() health.Conditions {
+		if from.pair.Current() == nil {
+			return nil // The certificate's own conditions say why.
+		}
+		all := delivery.Conditions()
+		for i := range all {
+			all[i].Certificate = from.name
+		}
+		return all
 	}
+	options := prometheus.GaugeOpts{Name: "certrotor_delivery_healthy", Help: "0 while --out-dir cannot be written, or a hook fails."}
+	healthy := prometheus.NewGaugeFunc(options, func() float64 {
+		return oneIf(!slices.ContainsFunc(conditions(), func(c health.Condition) bool { return c.State == health.False }))
+	})
+	in.add(&part{
+		run: delivery.Run, conditions: conditions, changed: delivery.Changed, close: delivery.Close,
+		collector: func(label string) prometheus.Collector { return labelled(label, healthy) },
+	})
+	return nil
+}
+
+func badAddress(err error) error { return fmt.Errorf("%w; serve on a free host:port", err) }
+
+func (o Output) openServer(in *instance, from source) (err error) {
+	if o.Serve == "" {
+		return nil
+	}
+	var clientCAs *reload.Pool
+	if o.ClientCAFile != "" {
+		if clientCAs, err = reload.NewPool(reload.PoolConfig{File: o.ClientCAFile, Logger: in.agent.log}); err != nil {
+			return err
+		}
+		in.follow("client-ca", clientCAs.Run, clientCAs.Status)
+	}
+	listener, err := net.Listen("tcp", o.Serve)
+	if err != nil {
+		return badAddress(err)
+	}
+	config := reload.ServerConfig(from.pair, clientCAs)
+	config.NextProtos = []string{"http/1.1"}
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, r *http.Request) {
+		// Each request takes a handshake, so none is admitted on the strength of an old CA.
+		w.Header().Set("Connection", "close")
+		httpserver.OK(w, r)
+	})
+	in.add(&part{close: func() { _ = listener.Close() }, run: func(ctx context.Context) error {
+		return httpserver.Serve(ctx, in.agent.log, tls.NewListener(listener, config), mux)
+	}})
 	return nil
 }

@@ -2,116 +2,127 @@ package agent
 
 import (
 	"context"
-	"errors"
 	"path/filepath"
-	"reflect"
-	"sync"
+	"slices"
 	"time"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/agent/control"
+	"github.com/certrotor/certrotor/internal/disk"
+	"github.com/certrotor/certrotor/internal/filewatch"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/store"
 )
 
-const (
-	// reportDelay keeps a report's writes out of a rotation's way.
-	reportDelay = 200 * time.Millisecond
-	// reportPatience is how long a disk that hangs holds up the other reports, once.
-	reportPatience = time.Second
-)
+// reportDelay keeps a report's writes out of a rotation's way.
+const reportDelay = 200 * time.Millisecond
 
 // homeFiles places an entry's report in the Agent's Dir.
 func (a *Agent) homeFiles(name string) store.Config { return store.Config{Dir: a.dir, Prefix: name} }
 
-// keepReports serves the command status until ctx ends. One goroutine serves all
-// certificates, since stacks are much of an idle certificate's memory.
-func (a *Agent) keepReports(ctx context.Context) {
-	for ctx.Err() == nil {
-		events := []reflect.SelectCase{receive(ctx.Done()), receive(time.After(wallclock.FilePoll)), receive(a.StatusChanged())}
-		firstManager := len(events)
-		for c := range a.certificates() {
-			events = append(events, receive(c.manager.StatusChanged()))
-			c.reports.update(c.report())
-		}
-		chosen, _, _ := reflect.Select(events)
-		if chosen >= firstManager {
-			wallclock.Sleep(ctx, reportDelay)
-			a.noteStatusChange()
-		}
-	}
+// A reportFile is one file behind the command status.
+type reportFile struct {
+	*control.Reporter
+	report func(health.Conditions) control.Report
 }
 
-func receive[T any](channel <-chan T) reflect.SelectCase {
-	return reflect.SelectCase{Dir: reflect.SelectRecv, Chan: reflect.ValueOf(channel)}
+// addReports has the entry keep a report for each of its certificates, or for its bundle.
+func (in *instance) addReports(config entryConfig) {
+	var files []reportFile
+	for _, c := range in.certificates {
+		// The pointer comes first, since the other folder may hang.
+		if home := in.agent.homeFiles(c.files.Prefix); !disk.SamePath(home.Dir, c.files.Dir) {
+			pointer := control.Report{Kind: control.Redirect}
+			pointer.Dir, _ = filepath.Abs(c.files.Dir)
+			files = append(files, reportFile{control.NewReporter(home), func(health.Conditions) control.Report { return pointer }})
+		}
+		files = append(files, reportFile{control.NewReporter(c.files), c.report})
+	}
+	if _, isTrust := config.(Trust); isTrust {
+		files = append(files, reportFile{control.NewReporter(in.agent.homeFiles(config.entryName())), func(all health.Conditions) control.Report {
+			return control.Report{Kind: control.Bundle, Summary: "keeping a CA bundle", Conditions: all.Unmet(health.Attention)}
+		}})
+	}
+	var hasRun bool
+	write := func() {
+		for _, c := range in.certificates {
+			if c.check() {
+				in.agent.changed.Send()
+			}
+		}
+		all := in.conditions(nil)
+		for _, file := range files {
+			file.Write(file.report(all))
+		}
+	}
+	in.add(&part{
+		run: func(ctx context.Context) error {
+			for hasRun = true; ctx.Err() == nil; {
+				write()
+				select {
+				case <-in.changed:
+					wallclock.Sleep(ctx, reportDelay)
+				case <-time.After(wallclock.FilePoll):
+				case <-ctx.Done():
+				}
+			}
+			return nil
+		},
+		close: func() {
+			if hasRun {
+				write()
+			}
+			for _, file := range files {
+				file.Close()
+			}
+		},
+	})
 }
 
-func (c *certificate) report() control.Report {
-	var problems error
-	for _, problem := range c.problems {
-		problems = errors.Join(problems, problem())
-	}
+func (c *certificate) report(all health.Conditions) control.Report {
 	status := c.manager.Status()
-	report := control.Describe(status, c.window, problems)
+	report := control.Describe(status, c.window)
+	report.Conditions = slices.DeleteFunc(all.Unmet(health.Attention), func(condition health.Condition) bool {
+		return condition.Certificate != "" && condition.Certificate != c.name
+	})
 	if c.secret.Name != "" {
 		report.Secret = control.DescribeSecret(c.secret.String(), status)
 	}
 	return report
 }
 
-// reportFiles are a certificate's report, and a pointer to it if that is not in the Agent's Dir.
-type reportFiles struct {
-	mu     sync.Mutex
-	closed bool
-	own    *control.Reporter
-	// home is nil if it would be own.
-	home *control.Reporter
-	dir  string
-}
-
-func newReportFiles(own, home store.Config) *reportFiles {
-	r := &reportFiles{own: control.NewReporter(own)}
-	if claimPath(own.CurrentPath()) != claimPath(home.CurrentPath()) {
-		r.home = control.NewReporter(home)
-		r.dir, _ = filepath.Abs(own.Dir)
-	}
-	return r
-}
-
-func (r *reportFiles) update(report control.Report) {
-	idle := r.mu.TryLock()
-	if !idle {
-		return
-	}
-	written := make(chan struct{})
-	go func() {
-		defer close(written)
-		defer r.mu.Unlock()
-		r.write(report)
-	}()
-	select {
-	case <-written:
-	case <-time.After(reportPatience):
+// takeRenewRequests serves the command renew in the Agent's Dir until ctx ends.
+// One watcher serves all certificates there, since a user may have only 128 on Linux.
+func (a *Agent) takeRenewRequests(ctx context.Context) {
+	for ctx.Err() == nil {
+		watchCtx, stop := context.WithCancel(ctx)
+		updated := a.entries.Changed()
+		go func() {
+			closesWithin(watchCtx, updated)
+			stop()
+		}()
+		// The poll finds the requests for a certificate that opens later.
+		var paths []string
+		for c := range a.certificates() {
+			if c.files.Dir == a.dir && a.dir != "" {
+				paths = append(paths, control.RenewPath(c.files))
+			}
+		}
+		for range filewatch.Wakeups(watchCtx, filewatch.DefaultPoll, paths...) {
+			for c := range a.certificates() {
+				if c.files.Dir == a.dir {
+					control.TakeRenewRequest(c.files, c.manager.Renew)
+				}
+			}
+		}
 	}
 }
 
-func (r *reportFiles) write(report control.Report) {
-	if r.closed {
-		return
+// pollRenewRequests is for a certificate in another folder, which may be on a mount that hangs.
+func (c *certificate) pollRenewRequests(ctx context.Context) error {
+	for ctx.Err() == nil {
+		control.TakeRenewRequest(c.files, c.manager.Renew)
+		wallclock.Sleep(ctx, time.Second)
 	}
-	r.own.Write(report)
-	if r.home != nil {
-		r.home.Write(control.Report{Kind: control.Redirect, Dir: r.dir})
-	}
-}
-
-// close leaves the last report in place.
-func (r *reportFiles) close(last control.Report) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.write(last)
-	r.closed = true
-	r.own.Close()
-	if r.home != nil {
-		r.home.Close()
-	}
+	return nil
 }

@@ -2,19 +2,16 @@ package agent
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"strings"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/client-go/rest"
 
-	"github.com/certrotor/certrotor/internal/agent/control"
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/disk"
-	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/metrics"
 	"github.com/certrotor/certrotor/trust"
 )
@@ -39,14 +36,18 @@ func (t Trust) validate() error {
 	if len(t.Sources) == 0 || len(t.Targets) == 0 {
 		return errors.New("a CA bundle needs at least one source and one target")
 	}
-	// The node that gives the credentials may not exist yet.
-	t.Cluster = func() (*rest.Config, error) { return new(rest.Config), nil }
-	t.Logger = slog.New(slog.DiscardHandler)
-	_, err := trust.New(t.Config)
-	return cmp.Or(disk.CheckPrefix(t.Name), err)
+	return cmp.Or(disk.CheckPrefix(t.Name), validateTrust(t.Config))
 }
 
-func (t Trust) claims() []string {
+func validateTrust(config trust.Config) error {
+	// The node that gives the credentials may not exist yet.
+	config.Cluster = func() (*rest.Config, error) { return new(rest.Config), nil }
+	config.Logger = slog.New(slog.DiscardHandler)
+	_, err := trust.New(config)
+	return err
+}
+
+func (t Trust) claims(claimPath func(string) string) []string {
 	claims := []string{claimName(t.Name)}
 	for _, target := range t.Targets {
 		if path, isFile := strings.CutPrefix(string(target), "file:"); isFile {
@@ -58,7 +59,8 @@ func (t Trust) claims() []string {
 	return claims
 }
 
-func (t Trust) open(a *Agent, p *parts) error {
+func (t Trust) open(in *instance) error {
+	a := in.agent
 	t.Logger = cmp.Or(t.Logger, a.log.With("entry", t.Name))
 	if t.Cluster == nil {
 		t.Cluster = func() (*rest.Config, error) { return a.restConfig(t.Credentials) }
@@ -67,30 +69,29 @@ func (t Trust) open(a *Agent, p *parts) error {
 	if err != nil {
 		return err
 	}
-	faults := func() error { return endpointFaults(syncer.Status()) }
-	p.readiness, p.required = append(p.readiness, syncer.Ready), append(p.required, faults)
-	p.metrics = append(p.metrics, func(string) prometheus.Collector { return labelled(t.Name, metrics.Trust(syncer.Status)) })
-	p.tasks = append(p.tasks, syncer.Run, func(ctx context.Context) error {
-		reporter := control.NewReporter(a.homeFiles(t.Name))
-		defer reporter.Close()
-		for ctx.Err() == nil {
-			report := control.Report{Kind: control.Bundle, Summary: fmt.Sprint("CAs in the bundle: ", syncer.Status().CAs), Ready: syncer.Ready() == nil}
-			if err := cmp.Or(faults(), syncer.Ready()); err != nil {
-				report.Problem = err.Error()
-			}
-			reporter.Write(report)
-			wallclock.Sleep(ctx, time.Second)
+	in.add(&part{run: syncer.Run, collector: func(string) prometheus.Collector { return labelled(t.Name, metrics.Trust(syncer.Status)) }})
+	in.add(in.polled(func() health.Conditions {
+		status := syncer.Status()
+		return health.Conditions{
+			health.Await(health.Valid, health.Readiness, "NoBundle", syncer.Ready()),
+			endpointCondition(health.SourcesRead, status.Sources), endpointCondition(health.Delivered, status.Targets),
 		}
-		return nil
-	})
+	}))
 	return nil
 }
 
-func endpointFaults(status trust.Status) (faults error) {
-	for _, endpoint := range append(status.Sources, status.Targets...) {
+// endpointCondition is passing unless a file of this host is at fault.
+func endpointCondition(kind string, endpoints []trust.EndpointStatus) health.Condition {
+	var faults error
+	var isLocal bool
+	for _, endpoint := range endpoints {
 		if endpoint.Err != nil {
 			faults = errors.Join(faults, fmt.Errorf("%s: %w", endpoint.Name, endpoint.Err))
+			isLocal = isLocal || endpoint.Failures > 0 && strings.HasPrefix(endpoint.Name, "file:")
 		}
 	}
-	return faults
+	if isLocal {
+		return health.Check(kind, health.Completion, "FileFailed", faults)
+	}
+	return health.Await(kind, health.Completion, "NotSynced", faults)
 }

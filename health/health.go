@@ -31,11 +31,44 @@ const (
 	Readiness
 )
 
+// The types of the conditions of an agent's entries.
+const (
+	// Opened: the entry has its folder, its locks and its ports.
+	Opened = "Opened"
+	// Valid: there is a certificate, or a CA bundle, that has not expired.
+	Valid = "Valid"
+	// Current: the certificate has the wanted names, and is not due.
+	Current = "Current"
+	// KeyUsable: the certificate's key can sign.
+	KeyUsable = "KeyUsable"
+	// Stored: the store holds the certificate that is in use.
+	Stored = "Stored"
+	// Writable: the folder can take the next certificate.
+	Writable = "Writable"
+	// SoleWriter: no kubelet is set to rotate the same files.
+	SoleWriter = "SoleWriter"
+	// IssuerValid: no CA above the certificate is near its end.
+	IssuerValid = "IssuerValid"
+	// Delivered: the output folder, or each target of a CA bundle, is up to date.
+	Delivered = "Delivered"
+	// HooksRun: every hook has succeeded for the certificate.
+	HooksRun = "HooksRun"
+	// SourcesRead: the files or objects that the entry follows can be used as they are now.
+	SourcesRead = "SourcesRead"
+	// NodeFollowed: the Node object is being watched.
+	NodeFollowed = "NodeFollowed"
+	// KubeconfigWritten: the node's kubeconfig is up to date.
+	KubeconfigWritten = "KubeconfigWritten"
+	// FleetSynced: the cluster's CAs are adopted, a renewal that was asked for is done, and the report is written.
+	FleetSynced = "FleetSynced"
+)
+
 // A Condition is one thing that must hold for an entry to be healthy.
 type Condition struct {
-	// Type names what must hold, such as Stored.
 	Type  string `json:"type"`
 	State State  `json:"state"`
+	// Certificate is the one of an entry's certificates that this is about, or empty for all of the entry.
+	Certificate string `json:"certificate,omitempty"`
 	// Reason is one word of a fixed set, for a metric's label. Message and Remedy are for people.
 	Reason  string `json:"reason,omitempty"`
 	Message string `json:"message,omitempty"`
@@ -82,9 +115,10 @@ func (all Conditions) Unmet(least Impact) Conditions {
 }
 
 // Err returns nil if all that have at least this impact are True, and else says why not.
-func (all Conditions) Err(least Impact) (err error) {
+func (all Conditions) Err(least Impact) error {
+	var errs []error
 	for _, c := range all.Unmet(least) {
-		err = errors.Join(err, errors.New(c.String()))
+		errs = append(errs, errors.New(c.String()))
 	}
-	return err
+	return errors.Join(errs...)
 }

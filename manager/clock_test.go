@@ -21,6 +21,17 @@ func TestOverdueRotationStartsWithinAMinuteOfASuspend(t *testing.T) {
 	})
 }
 
+func TestAClockThatRunsAheadRotatesAtMostOnceAMinute(t *testing.T) {
+	inScene(t, func(s *scene) {
+		clock := new(steppedClock)
+		clock.step(lifetime - 5*time.Second)
+		s.config.Clock = clock
+		s.start()
+		pass(time.Hour)
+		s.wantRequestsBetween(30, 61)
+	})
+}
+
 func TestWrongClockDestroysNothing(t *testing.T) {
 	for reason, step := range map[manager.Reason]time.Duration{manager.Expired: 365 * day, manager.NotYetValid: -365 * day} {
 		t.Run(string(reason), func(t *testing.T) {

@@ -96,6 +96,9 @@ func (l *loop) receive(pair *tls.Certificate) {
 		return
 	}
 
+	if old := l.own; old != nil {
+		answer.gainedNoTime = answer.leaf.NotAfter.Equal(old.leaf.NotAfter) && answer.leaf.NotBefore.After(old.leaf.NotBefore)
+	}
 	l.own, l.pending, l.forced = answer, nil, false
 	l.saver.unsaved = &answer.Entry
 	l.report.rotated(p.reason, p.Name, answer)
@@ -108,4 +111,8 @@ func (l *loop) receive(pair *tls.Certificate) {
 		l.report.failed(MissingNames, answer.lackingError())
 	}
 	l.pace.issued(repeatReasons, l.now, answer)
+	// A certificate that is old on arrival shows a clock that runs ahead, by which the next is just as old.
+	if l.now.Sub(answer.Pair.Leaf.NotBefore) > 2*clockSkew {
+		l.pace.nextRotation = l.now.Add(leastRotationGap)
+	}
 }

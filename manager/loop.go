@@ -31,6 +31,8 @@ type loop struct {
 	saver    saver
 	report   report
 
+	// replaced is the certificate of ours in whose place the store has another program's, or nil.
+	replaced *certificate
 	// lifetimeLimit is the one that an approver last named in a denial, or zero.
 	lifetimeLimit time.Duration
 }

@@ -11,8 +11,9 @@ import (
 )
 
 const (
-	changeBurst    = 10
-	changeInterval = time.Minute
+	changeBurst      = 10
+	changeInterval   = time.Minute
+	leastRotationGap = time.Minute
 )
 
 // pace keeps a Manager from flooding the API.
@@ -31,6 +32,8 @@ type pace struct {
 	repeatAt      time.Time
 	repeats       retry.Counter
 
+	// nextRotation holds back a request that the time alone calls for.
+	nextRotation time.Time
 	// changesPaid is when the budget for changes is whole again.
 	changesPaid time.Time
 }
@@ -42,6 +45,9 @@ func (p pace) retryAt(reason Reason, wanted names.Set) time.Time {
 	}
 	if slices.Contains(p.repeatReasons, reason) {
 		at = later(at, p.repeatAt)
+	}
+	if reason == Due || reason == Expired {
+		at = later(at, p.nextRotation)
 	}
 	return at
 }
@@ -85,7 +91,7 @@ func (p *pace) allowChange(now time.Time) {
 // shift moves every wait along with a clock that was set back. That can make
 // current valid again, so no wait stays longer than the time it has left allows.
 func (p *pace) shift(step time.Duration, now time.Time, current *certificate) {
-	for _, at := range []*time.Time{&p.afterError, &p.afterAnswer, &p.retryAfter, &p.repeatAt, &p.changesPaid} {
+	for _, at := range []*time.Time{&p.afterError, &p.afterAnswer, &p.retryAfter, &p.repeatAt, &p.nextRotation, &p.changesPaid} {
 		*at = at.Add(step)
 	}
 	limit := now.Add(refusalBackoff(now, current).Max)

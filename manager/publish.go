@@ -53,7 +53,11 @@ func (l *loop) publish() Status {
 		s.RetryAt = l.decision.until
 	}
 	if l.current != nil {
-		s.Certificate, s.RotateAt = l.current.leaf, l.current.due
+		s.Certificate, s.RotateAt, s.GainedNoTime = l.current.leaf, l.current.due, l.current.gainedNoTime
+		s.KeyUnchecked = l.config.Keys != nil && l.inputs.keyCheck.pair == nil && len(s.Rotations) == 0
+	}
+	if s.StoreErr == nil && l.replaced != nil && l.replaced == l.own {
+		s.StoreErr = errSecondWriter
 	}
 	if p := l.pending; p != nil && !p.superseded && !p.refused {
 		s.Request, s.Since = p.Name, p.Since

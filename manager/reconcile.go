@@ -3,6 +3,7 @@ package manager
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -50,7 +51,7 @@ func (l *loop) reconcileCertificate(stored store.State) {
 		if len(found.Pair.Certificate) >= len(l.own.Pair.Certificate) {
 			l.saver.unsaved = nil
 		}
-		found = l.own // One parsed copy is enough.
+		l.replaced, found = nil, l.own // One parsed copy is enough.
 	case found == nil || stored.Damage != nil && l.own != nil:
 		if l.own != nil && l.saver.unsaved == nil {
 			l.saver.unsaved = new(l.own.Entry)
@@ -59,6 +60,7 @@ func (l *loop) reconcileCertificate(stored store.State) {
 		return
 	case found.leaf.Equal(l.saver.lastStored):
 	case found.Received.IsZero():
+		l.replaced = l.own
 		l.report.secondWriter()
 	case l.prefers(found):
 		l.stopAttempt()
@@ -69,6 +71,10 @@ func (l *loop) reconcileCertificate(stored store.State) {
 			l.pending = nil
 		}
 		l.forced, l.saver.unsaved = false, nil
+	case l.own != nil && slices.Equal(found.requested, l.own.requested) && found.Pair.Leaf.NotBefore.Before(l.own.Pair.Leaf.NotBefore):
+		// A replica that starts now would take the older one, as after a restore from a backup.
+		l.saver.unsaved = new(l.own.Entry)
+		l.report.lost(errors.New("the store has an older certificate again"))
 	}
 	l.saver.lastStored = found.leaf
 }

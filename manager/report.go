@@ -38,8 +38,10 @@ func (r *report) lost(damage error) {
 }
 
 func (r *report) secondWriter() {
-	r.damaged("the store has a second writer", errors.New("another program, such as a kubelet that still rotates, has replaced the stored certificate"))
+	r.damaged("the store has a second writer", errSecondWriter)
 }
+
+var errSecondWriter = errors.New("another program, such as a kubelet that still rotates, has replaced the stored certificate")
 
 func (r *report) damaged(message string, damage error) {
 	r.damage = damage

@@ -106,9 +106,8 @@ func (s *saver) finish(now time.Time) *store.State {
 	s.call = nil
 	if call.load {
 		s.mustLoad = s.mustLoad || errors.Is(call.loadErr, store.ErrForeign)
-		if s.mustLoad || call.loadErr == nil {
-			s.settle(call.loadErr, now) // Any other fault is for the next write to report.
-		}
+		s.shouldLoad = s.shouldLoad || call.loadErr != nil
+		s.settle(call.loadErr, now)
 		if call.loadErr != nil {
 			return nil
 		}

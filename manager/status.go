@@ -80,6 +80,9 @@ type Status struct {
 	Certificate *x509.Certificate
 	RotateAt    time.Time
 
+	// GainedNoTime means that the last renewal ends when the certificate before it did, as when the signer's CA ends then.
+	GainedNoTime bool
+
 	// Request is the name of the request without an answer, if there is one, and
 	// Since is when it was first tried. Stage is empty until the API has it.
 	Request string
@@ -88,7 +91,9 @@ type Status struct {
 
 	// KeyErr is set while the current key, a [keys.Checker], cannot sign.
 	KeyErr error
-	// StoreErr is set while the store fails or hangs, and is being retried.
+	// KeyUnchecked means that a stored key from [Config.Keys] has not been tried yet.
+	KeyUnchecked bool
+	// StoreErr is set while the store fails or hangs, and is being retried, or holds another program's certificate.
 	StoreErr error
 	// Damage is what the store last had to pass over or lost, or says that it has a second writer.
 	Damage error

@@ -22,6 +22,8 @@ type Files struct {
 	closed bool
 	disk   disk.Writer
 	links  bool
+	// held means that this Files has loaded or saved a certificate.
+	held bool
 }
 
 // Open makes the folder if need be and locks the certificate until [Files.Close].

@@ -82,6 +82,7 @@ func TestLoadOrderIsTheKubelets(t *testing.T) {
 		f.wantKubeletToLoad(pair)
 		f.wantLoad(pair)
 		check(t, os.Remove(f.CurrentPath()))
+		f.reopen()
 	}
 	f.CertFile, f.KeyFile = f.path("named.crt"), f.path("named.key")
 	f.reopen()

@@ -76,13 +76,16 @@ func (c Config) generations() ([]time.Time, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
-	var dates []time.Time
+	return c.generationsAmong(entries), err
+}
+
+func (c Config) generationsAmong(entries []os.DirEntry) (dates []time.Time) {
 	for _, entry := range slices.Backward(entries) {
 		if date, ok := c.generationDate(entry.Name()); ok && entry.Type().IsRegular() {
 			dates = append(dates, date)
 		}
 	}
-	return dates, err
+	return dates
 }
 
 // resolve returns the generation in Dir that a link names, or else path itself.

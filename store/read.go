@@ -17,7 +17,7 @@ func Read(config Config) (State, error) {
 	if err := config.validate(); err != nil {
 		return State{}, err
 	}
-	found, err := config.survey()
+	found, err := config.survey(true)
 	return found.State, err
 }
 
@@ -35,7 +35,7 @@ type survey struct {
 
 // survey follows the kubelet's load order, and falls back to older generations
 // only from a damaged file: deleting the current file asks for a new certificate.
-func (c Config) survey() (survey, error) {
+func (c Config) survey(withOtherPairs bool) (survey, error) {
 	s := survey{link: c.CurrentPath()}
 	if !exists(s.link) {
 		s.link = c.updatedPath()
@@ -46,7 +46,7 @@ func (c Config) survey() (survey, error) {
 		}
 	}
 	for _, files := range [][2]string{{c.CertFile, c.KeyFile}, {c.path(certSuffix), c.path(keySuffix)}} {
-		if s.Current == nil && files[0] != "" && exists(files[0]) && exists(files[1]) {
+		if withOtherPairs && s.Current == nil && files[0] != "" && exists(files[0]) && exists(files[1]) {
 			pair, err := pemfile.LoadPair(files[0], files[1])
 			if err == nil {
 				s.Current, s.source = &Entry{Pair: pair}, files[0]

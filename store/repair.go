@@ -11,20 +11,22 @@ import (
 )
 
 // Load returns the current file, else the pair that the Config names, else
-// PREFIX.crt with PREFIX.key. A damaged current file gives way to the newest
+// PREFIX.crt with PREFIX.key. Those two count only until a certificate was loaded or saved,
+// since they would then be a step back. A damaged current file gives way to the newest
 // good generation and is set aside. Whatever Load returns becomes the current file.
 //
 // A repair that fails is part of [State.Damage], and no error.
 func (f *Files) Load() (State, error) {
 	var found survey
 	err := f.write(func() (err error) {
-		if found, err = f.config.survey(); err != nil {
+		if found, err = f.config.survey(!f.held); err != nil {
 			return err
 		}
 		for _, path := range found.damaged {
 			found.Damage = errors.Join(found.Damage, f.setAside(path, found.Current != nil))
 		}
 		if found.Current != nil {
+			f.held = true
 			found.Damage = errors.Join(found.Damage, f.restoreCurrent(found))
 		} else if _, err := os.Stat(found.link); errors.Is(err, fs.ErrNotExist) && exists(found.link) {
 			_ = f.disk.Remove(found.link) // Its file was set aside.

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
@@ -20,6 +21,7 @@ func (f *Files) Save(entry Entry) error {
 }
 
 func (f *Files) save(entry Entry) error {
+	f.held = true
 	data, err := f.config.encodeEntry(entry)
 	if err != nil {
 		return err
@@ -85,7 +87,7 @@ func (f *Files) releaseWatchers(date time.Time) {
 
 // finishSave makes up for a kill just before releaseWatchers.
 func (f *Files) finishSave() {
-	dates, _ := f.config.generations()
+	dates := f.config.generationsAmong(disk.RecentEntries(f.config.Dir))
 	if len(dates) < 2 {
 		return
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"io"
 	"log/slog"
 	"strings"
@@ -68,5 +69,23 @@ func TestEveryDurationFlagTakesDays(t *testing.T) {
 	}
 	if visit(newRootCommand(func(*slog.Logger) {})); found == 0 {
 		t.Error("there is no duration flag")
+	}
+}
+
+func TestAConfigFilePastALimitIsRefusedInOneLine(t *testing.T) {
+	t.Chdir(t.TempDir())
+	var manyKeys string
+	for i := range 501 {
+		manyKeys += fmt.Sprintf("key-%d: a\n", i)
+	}
+	for want, text := range map[string]string{
+		"already defined at line 1": strings.Repeat("report: true\n", 3000),
+		"may have 500 keys":         manyKeys,
+		"aliases written out":       "certificates:\n- &a {dns: [" + strings.Repeat("a, ", 1000) + "]}\n" + strings.Repeat("- *a\n", 1000),
+		"above the limit":           "certificates: &a [*a]",
+	} {
+		if _, err := parseConfig(text); err == nil || !strings.Contains(err.Error(), want) || len(err.Error()) > 200 {
+			t.Errorf("got %.300v, want %q", err, want)
+		}
 	}
 }

@@ -60,7 +60,7 @@ func parseYAML(path string) (*yaml.Node, error) {
 		err := decoder.Decode(&document)
 		switch {
 		case errors.Is(err, io.EOF):
-			return root, nil
+			return root, checkSize(path, root, new(maxExpanded))
 		case err != nil:
 			return nil, fmt.Errorf("%s: %w%s", path, err, pastingAdvice(text))
 		case isNull(document.Content[0]):
@@ -70,6 +70,37 @@ func parseYAML(path string) (*yaml.Node, error) {
 			root = document.Content[0]
 		}
 	}
+}
+
+// The limits of a file. A node of its YAML counts as nodeSize bytes, besides its text.
+const maxExpanded, nodeSize, maxKeys = 8 << 20, 32, 500
+
+// checkSize walks the file as its aliases expand it, until the budget is spent. It comes before
+// package yaml, which compares each key of a mapping with every other, and describes each pair that is alike.
+func checkSize(path string, node *yaml.Node, budget *int) error {
+	if node == nil {
+		return nil
+	}
+	line := node.Line
+	node = resolve(node)
+	if *budget -= nodeSize + len(node.Value); *budget < 0 {
+		return fmt.Errorf("%s: line %d: with its aliases written out, the file is above the limit of 8 MiB, or 250,000 values", path, line)
+	}
+	lines := map[string]int{}
+	for i, child := range node.Content {
+		if node.Kind == yaml.MappingNode && i%2 == 0 {
+			key := resolve(child).Value
+			if first, repeated := lines[key]; repeated {
+				return fmt.Errorf("%s: line %d: mapping key %.64q already defined at line %d", path, child.Line, key, first)
+			} else if lines[key] = child.Line; len(lines) > maxKeys {
+				return fmt.Errorf("%s: line %d: a mapping may have %d keys", path, child.Line, maxKeys)
+			}
+		}
+		if err := checkSize(path, child, budget); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // pastingAdvice names what an editor or a web page puts in, and YAML's own messages do not.

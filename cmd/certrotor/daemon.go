@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,10 +9,12 @@ import (
 	"os"
 	"time"
 
+	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/pflag"
 
 	"github.com/certrotor/certrotor/agent"
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/latest"
 )
 
@@ -45,7 +48,6 @@ type daemon struct {
 
 	agent       *agent.Agent
 	stopMonitor func()
-	gcPercent   int
 	// reloadErr is set while the file is not the configuration in force.
 	reloadErr latest.Value[error]
 }
@@ -57,8 +59,7 @@ func (d *daemon) run(ctx context.Context, config agent.Config) (err error) {
 		defer release()
 	}
 	config.Logger = d.log
-	d.chooseGCPercent(config)
-	if d.agent, err = d.open(ctx, config); err != nil {
+	if d.agent, err = agent.New(config); err != nil {
 		return err
 	}
 	defer d.agent.Close()
@@ -70,7 +71,7 @@ func (d *daemon) run(ctx context.Context, config agent.Config) (err error) {
 		defer background(ctx, d.log, monitor)()
 		return d.agent.Once(ctx)
 	}
-	return runTasks(ctx, d.agent.Run, d.notifySystemd, d.keepMemoryLow, func(ctx context.Context) error {
+	return runTasks(ctx, d.agent.Run, d.notifySystemd, func(ctx context.Context) error {
 		d.followHangups(ctx, monitor)
 		return nil
 	})
@@ -84,26 +85,6 @@ func (d *daemon) listen(port monitorFlags) (task, error) {
 	return port.listen(d.log, d.agent.Ready, collectors...)
 }
 
-// open holds --once to its time limit even if a file is huge or its disk hangs. The process then exits.
-func (d *daemon) open(ctx context.Context, config agent.Config) (*agent.Agent, error) {
-	if !d.once {
-		return agent.New(config)
-	}
-	var opened *agent.Agent
-	ended := make(chan error, 1)
-	go func() {
-		var err error
-		opened, err = agent.New(config)
-		ended <- err
-	}()
-	select {
-	case err := <-ended:
-		return opened, err
-	case <-ctx.Done():
-		return nil, fmt.Errorf("%w: still reading the files", context.Cause(ctx))
-	}
-}
-
 // withTimeLimit gives each way to end a cause that can start a message. Zero is no limit.
 func withTimeLimit(parent context.Context, limit time.Duration) (ctx context.Context, release func()) {
 	ctx, stop := context.WithCancelCause(context.WithoutCancel(parent))
@@ -112,4 +93,85 @@ func withTimeLimit(parent context.Context, limit time.Duration) (ctx context.Con
 		time.AfterFunc(limit, func() { stop(fmt.Errorf("gave up after %v", limit)) })
 	}
 	return ctx, func() { stop(nil) }
+}
+
+// followHangups applies the configuration file at each SIGHUP. It also runs the metrics port, which the file may move.
+func (d *daemon) followHangups(ctx context.Context, monitor task) {
+	d.stopMonitor = background(ctx, d.log, monitor)
+	defer func() { d.stopMonitor() }()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-d.hangups:
+		}
+		err := d.reload(func(config agent.Config, flags daemonFlags) error { return d.apply(ctx, config, flags.metrics) })
+		if err != nil {
+			d.reloadErr.Store(&err)
+			d.log.Error("cannot apply the configuration; the running one stays in force", "error", err)
+		} else {
+			d.reloadErr.Store(nil)
+			d.log.Info("applied the configuration")
+		}
+	}
+}
+
+func (d *daemon) apply(ctx context.Context, config agent.Config, port monitorFlags) error {
+	if port == d.metrics {
+		return d.agent.Update(config)
+	}
+	monitor, err := d.listen(port)
+	if err != nil {
+		return err
+	}
+	stop := background(ctx, d.log, monitor)
+	if err := d.agent.Update(config); err != nil {
+		stop()
+		return err
+	}
+	d.stopMonitor()
+	d.metrics, d.stopMonitor = port, stop
+	return nil
+}
+
+func (d *daemon) reloadHealth() prometheus.Collector {
+	options := prometheus.GaugeOpts{Name: "certrotor_agent_config_healthy", Help: "0 after SIGHUP has refused the configuration file."}
+	return prometheus.NewGaugeFunc(options, func() float64 {
+		if d.reloadErr.Load() != nil {
+			return 0
+		}
+		return 1
+	})
+}
+
+// notifySystemd tells a Type=notify unit when the agent is ready, and any unit what is wrong.
+func (d *daemon) notifySystemd(ctx context.Context) error {
+	if os.Getenv("NOTIFY_SOCKET") == "" {
+		return nil
+	}
+	notify := func(state string) {
+		if _, err := systemd.SdNotify(false, state); err != nil {
+			d.log.Warn("cannot notify systemd", "error", err)
+		}
+	}
+	defer notify(systemd.SdNotifyStopping)
+	for last := ""; ctx.Err() == nil; {
+		changed, conditions := d.agent.StatusChanged(), d.agent.Conditions()
+		state := "STATUS=the certificates are valid"
+		if err := cmp.Or(conditions.Err(health.Readiness), conditions.Err(health.Attention)); err != nil {
+			state = fmt.Sprintf("STATUS=%.1000s", oneLine(err.Error()))
+		}
+		if len(conditions.Unmet(health.Readiness)) == 0 {
+			state = systemd.SdNotifyReady + "\n" + state
+		}
+		if state != last {
+			notify(state)
+			last = state
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
+	return nil
 }

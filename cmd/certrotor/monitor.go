@@ -9,7 +9,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/pflag"
 
 	"github.com/certrotor/certrotor/internal/agent/httpserver"
@@ -38,7 +38,7 @@ func (f *monitorFlags) listen(log *slog.Logger, ready func() error, own ...prome
 	registry.MustRegister(append(own, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))...)
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", httpserver.OK)
-	mux.Handle("GET /metrics", fewAtATime(scrape(registry)))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
 		if err := ready(); err != nil {
 			http.Error(w, oneLine(err.Error()), http.StatusServiceUnavailable)
@@ -47,32 +47,4 @@ func (f *monitorFlags) listen(log *slog.Logger, ready func() error, own ...prome
 		httpserver.OK(w, r)
 	})
 	return func(ctx context.Context) error { return httpserver.Serve(ctx, log, listener, mux) }, nil
-}
-
-// scrape answers in the text format alone. Package promhttp would add 400 KB to the binary.
-func scrape(metrics prometheus.Gatherer) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		families, err := metrics.Gather()
-		if err != nil {
-			http.Error(w, oneLine(err.Error()), http.StatusInternalServerError)
-			return
-		}
-		w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-		for _, family := range families {
-			_, _ = expfmt.MetricFamilyToText(w, family)
-		}
-	})
-}
-
-// fewAtATime bounds the memory of scrapes, each of which gathers every metric.
-func fewAtATime(next http.Handler) http.Handler {
-	turns := make(chan struct{}, 4)
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		select {
-		case turns <- struct{}{}:
-			defer func() { <-turns }()
-			next.ServeHTTP(w, r)
-		case <-r.Context().Done():
-		}
-	})
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"os"
 	"path/filepath"
 	"sync"
 
@@ -12,6 +11,7 @@ import (
 	"github.com/certrotor/certrotor/internal/agent/inspect"
 	"github.com/certrotor/certrotor/internal/agent/kubelet"
 	"github.com/certrotor/certrotor/internal/kubeconfig"
+	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/node"
 	"github.com/certrotor/certrotor/store"
 )
@@ -67,6 +67,7 @@ func nodeCredentials(dir, path string) (*rest.Config, error) {
 	}
 	config.CertFile = store.Config{Dir: dir, Prefix: node.ClientPrefix}.CurrentPath()
 	config.KeyFile = config.CertFile
-	_, err = os.Stat(config.CertFile)
+	// A key in a TPM fails here, so that the operator's own credentials are used.
+	_, err = pemfile.LoadPair(config.CertFile, config.KeyFile)
 	return config, err
 }

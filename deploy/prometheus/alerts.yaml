@@ -72,3 +72,14 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: Two machines use one host key. Run certrotor hosts list.
+  - alert: CertrotorCAExpiring
+    expr: certrotor_agent_condition{type="IssuerValid"} == 0
+    labels: {severity: warning}
+    annotations:
+      summary: The CA of {{ $labels.name }} on {{ $labels.instance }} ends within 90 days. Run certrotor status there, which names it.
+  - alert: CertrotorNeedsAttention
+    expr: certrotor_agent_condition{type=~"Opened|Writable|SoleWriter|KubeconfigWritten"} == 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: The condition {{ $labels.type }} of {{ $labels.name }} on {{ $labels.instance }} does not hold. Run certrotor status there.

@@ -116,3 +116,21 @@ tests:
     exp_alerts:
     - exp_labels: {severity: critical}
       exp_annotations: {summary: Two machines use one host key. Run certrotor hosts list.}
+- name: a CA nears its end, a folder is read-only, and a rotation passes
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_agent_condition{instance="a", name="db", type="IssuerValid"}', values: 1x5 0x30}
+  - {series: 'certrotor_agent_condition{instance="a", name="db", type="Writable"}', values: 0x35}
+  - {series: 'certrotor_agent_condition{instance="a", name="db", type="Current"}', values: 0x35}
+  alert_rule_test:
+  - {eval_time: 4m, alertname: CertrotorCAExpiring}
+  - eval_time: 20m
+    alertname: CertrotorCAExpiring
+    exp_alerts:
+    - exp_labels: {instance: a, name: db, type: IssuerValid, severity: warning}
+      exp_annotations: {summary: "The CA of db on a ends within 90 days. Run certrotor status there, which names it."}
+  - eval_time: 20m
+    alertname: CertrotorNeedsAttention
+    exp_alerts:
+    - exp_labels: {instance: a, name: db, type: Writable, severity: warning}
+      exp_annotations: {summary: The condition Writable of db on a does not hold. Run certrotor status there.}

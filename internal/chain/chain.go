@@ -76,6 +76,22 @@ func Complete(pair *tls.Certificate, cas []*x509.Certificate, now time.Time) *tl
 	return pair
 }
 
+// FirstToEnd returns the CA above leaf that expires first, or nil if cas has none.
+// Of several certificates for one issuer, the one that lasts longest counts.
+func FirstToEnd(leaf *x509.Certificate, cas []*x509.Certificate) (first *x509.Certificate) {
+	for child, links := leaf, 0; links < longestPath && !isRoot(child); links++ {
+		issuers := slices.DeleteFunc(slices.Clone(cas), func(ca *x509.Certificate) bool { return !names(child, ca) })
+		if len(issuers) == 0 {
+			break
+		}
+		child = slices.MaxFunc(issuers, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
+		if first == nil || child.NotAfter.Before(first.NotAfter) {
+			first = child
+		}
+	}
+	return first
+}
+
 // names reports whether child names parent as its issuer.
 func names(child, parent *x509.Certificate) bool {
 	keyIDsDiffer := len(child.AuthorityKeyId) > 0 && len(parent.SubjectKeyId) > 0 && !bytes.Equal(child.AuthorityKeyId, parent.SubjectKeyId)

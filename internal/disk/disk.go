@@ -10,6 +10,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
+	"time"
 )
 
 // A Writer changes files. The zero Writer is ready to use.
@@ -124,10 +126,39 @@ func RemoveLeftovers(path string) {
 
 // RemoveLeftoversIn is like RemoveLeftovers, for the names in dir that ours picks.
 func RemoveLeftoversIn(dir string, ours func(intended string) bool) {
-	entries, _ := os.ReadDir(dir)
-	for _, entry := range entries {
+	for _, entry := range RecentEntries(dir) {
 		if intended, ok := Leftover(entry.Name()); ok && ours(intended) {
 			_ = os.Remove(filepath.Join(dir, entry.Name()))
 		}
 	}
+}
+
+// listings has a func() []os.DirEntry for each large folder that was read a moment ago.
+var listings sync.Map
+
+// RecentEntries lists a folder for a clean-up, which may miss a file. A large folder is read once
+// in ten seconds, so that opening all of its certificates does not take time by their square.
+func RecentEntries(dir string) []os.DirEntry {
+	const large, keep = 200, 10 * time.Second
+	listing, shared := listings.LoadOrStore(dir, sync.OnceValue(func() []os.DirEntry {
+		entries, _ := os.ReadDir(dir)
+		return entries
+	}))
+	entries := listing.(func() []os.DirEntry)()
+	if !shared && len(entries) < large {
+		listings.Delete(dir)
+	} else if !shared {
+		time.AfterFunc(keep, func() { listings.Delete(dir) })
+	}
+	return entries
+}
+
+// SamePath reports whether two paths are spelled alike, or lead to one file that exists.
+func SamePath(a, b string) bool {
+	if a == b {
+		return true
+	}
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }

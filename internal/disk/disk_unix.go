@@ -37,3 +37,12 @@ func syncFolder(path string) error {
 	}
 	return cmp.Or(err, dir.Close())
 }
+
+// CheckWritable says why this process cannot make a file in dir. A folder that is missing may yet be made.
+func CheckWritable(dir string) error {
+	const writeAndSearch = 0o3
+	if err := syscall.Access(dir, writeAndSearch); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return &fs.PathError{Op: "write to", Path: dir, Err: err}
+	}
+	return nil
+}

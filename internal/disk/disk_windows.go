@@ -60,3 +60,6 @@ func rename(from, to string) error {
 
 // syncFolder does nothing: the rename writes through.
 func syncFolder(string) error { return nil }
+
+// CheckWritable returns nil, since only a write tells on Windows.
+func CheckWritable(string) error { return nil }

@@ -53,6 +53,15 @@ func (v *Value[T]) Wait(ctx context.Context) (*T, error) {
 	}
 }
 
+// A Signal tells any number of readers that something has changed. The zero Signal is ready for use.
+type Signal struct{ value Value[int] }
+
+// Send never waits.
+func (s *Signal) Send() { s.value.Store(new(int)) }
+
+// Changed returns a channel that is closed at the next Send.
+func (s *Signal) Changed() <-chan struct{} { return s.value.Changed() }
+
 // A Wakeup tells one goroutine to look again. Calls that it has not seen yet merge into one.
 type Wakeup chan struct{}
 

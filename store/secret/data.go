@@ -84,7 +84,7 @@ func (s *Store) entry(d data) (*store.Entry, error) {
 	}
 	note := format.FindNote(string(d[noteKey]))
 	if note.SHA256 != fingerprint(pair.Certificate[0]) {
-		return &store.Entry{Pair: pair}, nil // It is being taken over.
+		return nil, nil // It is being taken over.
 	}
 	return &store.Entry{Pair: pair, Received: note.Received, Signer: note.Signer, Requested: note.Requested}, nil
 }

@@ -313,3 +313,17 @@ func TestSomeoneElsesPairStaysUntilItIsGivenUp(t *testing.T) {
 		})
 	}
 }
+
+func TestReplicasAgreeAfterTheSecretIsRestoredFromABackup(t *testing.T) {
+	deploy(t, func(d *deployment) {
+		d.start(2, "hub")
+		backup := d.wantAgreement(1).Data
+		d.replicas[0].Renew()
+		d.wantAgreement(2)
+		d.edit(func(data map[string][]byte) { maps.Copy(data, backup) })
+		d.start(1, "hub")
+		if slices.Equal(d.wantAgreement(2).Data["tls.crt"], backup["tls.crt"]) {
+			d.t.Error("they agree on the older certificate")
+		}
+	})
+}

@@ -37,29 +37,32 @@ func Running(files store.Config) bool {
 	return err == nil && !free
 }
 
-// Follow returns where a running agent keeps the certificate, which may be in another folder.
+// Follow returns where the agent keeps the certificate, which may be in another folder.
 func Follow(files store.Config) store.Config {
-	if report := ReadReport(files); report != nil && report.Kind == Redirect && Running(files) {
+	if report := ReadReport(files); report != nil && report.Kind == Redirect {
 		files.Dir = report.Dir
 	}
 	return files
 }
 
 // Find returns the certificates that dir holds, and every entry of the agents that run there.
-// It touches no other folder: see [Follow].
+// If none runs, it returns the entries that they had. It touches no other folder: see [Follow].
 func Find(dir string) ([]store.Config, error) {
-	found, findErr := store.Find(dir)
+	stored, findErr := store.Find(dir)
 	entries, err := os.ReadDir(dir)
+	var running, reported []store.Config
 	for _, entry := range entries {
 		name, hidden := strings.CutPrefix(entry.Name(), ".")
-		prefix, isLock := strings.CutSuffix(name, aliveSuffix)
-		files := store.Config{Dir: dir, Prefix: prefix}
-		if !hidden || !isLock || prefix == "" || !Running(files) {
-			continue
+		if prefix, isLock := strings.CutSuffix(name, aliveSuffix); hidden && isLock && prefix != "" && Running(store.Config{Dir: dir, Prefix: prefix}) {
+			running = append(running, store.Config{Dir: dir, Prefix: prefix})
+		} else if prefix, isReport := strings.CutSuffix(name, reportSuffix); hidden && isReport && prefix != "" {
+			reported = append(reported, store.Config{Dir: dir, Prefix: prefix})
 		}
-		found = slices.DeleteFunc(found, func(other store.Config) bool { return other.Prefix == prefix })
-		found = append(found, files)
 	}
-	slices.SortFunc(found, func(a, b store.Config) int { return strings.Compare(a.Prefix, b.Prefix) })
-	return found, cmp.Or(findErr, err)
+	found := slices.Concat(running, stored)
+	if len(running) == 0 {
+		found = append(found, reported...)
+	}
+	slices.SortStableFunc(found, func(a, b store.Config) int { return strings.Compare(a.Prefix, b.Prefix) })
+	return slices.CompactFunc(found, func(a, b store.Config) bool { return a.Prefix == b.Prefix }), cmp.Or(findErr, err)
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/wallclock"
@@ -14,15 +15,15 @@ import (
 	"github.com/certrotor/certrotor/store"
 )
 
-// OrderPath is the file whose presence asks for a renewal.
-func OrderPath(files store.Config) string { return path(files, renewSuffix) }
+// RenewPath is the file whose presence asks for a renewal.
+func RenewPath(files store.Config) string { return path(files, renewSuffix) }
 
-// TakeOrder calls renew if there is an order, and removes that.
-func TakeOrder(files store.Config, renew func()) {
+// TakeRenewRequest calls renew if that file is there, and removes it.
+func TakeRenewRequest(files store.Config, renew func()) {
 	if files.Dir == "" {
 		return
 	}
-	if err := os.Remove(OrderPath(files)); err == nil {
+	if err := os.Remove(RenewPath(files)); err == nil {
 		renew()
 	}
 }
@@ -43,13 +44,13 @@ func Renew(ctx context.Context, files store.Config, progress func(summary string
 		before = *report
 	}
 	if before.Kind == NotStarted {
-		return nil, fmt.Errorf("the agent cannot start %s: %s", files.Prefix, before.Problem)
+		return nil, fmt.Errorf("the agent cannot start %s: %w", files.Prefix, before.Conditions.Err(health.Attention))
 	}
-	order := OrderPath(files)
-	if err := (disk.Writer{Volatile: true}).WriteFile(order, nil, 0o644); err != nil {
+	request := RenewPath(files)
+	if err := (disk.Writer{Volatile: true}).WriteFile(request, nil, 0o644); err != nil {
 		return nil, fmt.Errorf("%w; run this as the agent's user", err)
 	}
-	defer func() { _ = disk.Writer{}.Remove(order) }()
+	defer func() { _ = disk.Writer{}.Remove(request) }()
 	for ctx.Err() == nil {
 		wallclock.Sleep(ctx, 50*time.Millisecond)
 		if leaf, _ := storedLeaf(files); leaf != nil && !leaf.Equal(old) {

@@ -8,6 +8,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/manager"
@@ -21,7 +22,7 @@ type Kind string
 const (
 	Certificate Kind = ""
 	Bundle      Kind = "bundle"
-	// NotStarted is an entry that cannot be opened, for the reason in Problem.
+	// NotStarted is an entry that cannot be opened, as its conditions say.
 	NotStarted Kind = "not_started"
 	// Redirect is a certificate whose files and report are in Dir.
 	Redirect Kind = "redirect"
@@ -32,15 +33,11 @@ type Report struct {
 	Kind   Kind           `json:"kind,omitempty"`
 	State  manager.State  `json:"state"`
 	Reason manager.Reason `json:"reason,omitempty"`
-	// Summary is the state in one sentence, and Problem is what else is wrong.
-	Summary string `json:"summary"`
-	Problem string `json:"problem,omitempty"`
-	// Damage is the last that the store had, and may be over.
-	Damage string `json:"damage,omitempty"`
+	// Summary is the state in one sentence, and Conditions are those that are not true.
+	Summary    string            `json:"summary"`
+	Conditions health.Conditions `json:"conditions,omitempty"`
 	// Forbidden means that RBAC refused the agent's latest API request.
 	Forbidden bool `json:"forbidden,omitempty"`
-	// KeyDown means that the current key cannot sign, for the reason in Problem.
-	KeyDown bool `json:"keyDown,omitempty"`
 	// Refusals counts the requests that ended without a usable certificate.
 	Refusals  int       `json:"refusals"`
 	Threshold float64   `json:"threshold"`
@@ -49,8 +46,6 @@ type Report struct {
 
 	Secret *Secret `json:"secret,omitempty"`
 	Dir    string  `json:"dir,omitempty"`
-	// Ready means that a Bundle has a valid CA.
-	Ready bool `json:"ready,omitempty"`
 }
 
 // A Secret is the public part of a store that is not on this host.
@@ -65,22 +60,14 @@ type Secret struct {
 	Since     time.Time `json:"since,omitzero"`
 }
 
-// Describe returns the report on a certificate. The problem is a fault outside its manager, or nil.
-func Describe(s manager.Status, window jitter.Window, problem error) Report {
+// Describe returns the report on a certificate.
+func Describe(s manager.Status, window jitter.Window) Report {
 	report := Report{
-		State: s.State, Reason: s.Reason, Summary: s.String(), Forbidden: apierrors.IsForbidden(s.Err), KeyDown: s.KeyErr != nil,
+		State: s.State, Reason: s.Reason, Summary: s.String(), Forbidden: apierrors.IsForbidden(s.Err),
 		Refusals: s.Failures[manager.MissingNames], Threshold: window.Threshold, Spread: window.Spread,
 	}
 	for _, outcome := range []csr.Outcome{csr.Denied, csr.Failed, csr.Foreign, csr.BadAnswer, csr.Renamed} {
 		report.Refusals += s.Failures[manager.Cause(outcome)]
-	}
-	if s.Damage != nil {
-		report.Damage = s.Damage.Error()
-	}
-	if problem != nil {
-		report.Problem = problem.Error()
-	} else if s.StoreErr != nil {
-		report.Problem = "cannot write to the store: " + s.StoreErr.Error()
 	}
 	return report
 }

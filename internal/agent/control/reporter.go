@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/certrotor/certrotor/internal/disk"
@@ -40,7 +39,7 @@ func (r *Reporter) Write(report Report) {
 		return
 	}
 	if r.written == nil {
-		own := []string{file, DeliveredPath(r.files), OrderPath(r.files)}
+		own := []string{file, DeliveredPath(r.files), RenewPath(r.files)}
 		disk.RemoveLeftoversIn(r.files.Dir, func(name string) bool { return slices.Contains(own, filepath.Join(r.files.Dir, name)) })
 	}
 	undated, _ := json.Marshal(report)
@@ -50,8 +49,8 @@ func (r *Reporter) Write(report Report) {
 	report.Updated = time.Now().UTC().Truncate(time.Second)
 	dated, _ := json.Marshal(report)
 	err := disk.Writer{Volatile: true}.WriteFile(file, dated, 0o600)
-	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-		// A full disk still has room in the old report's own block.
+	if err != nil {
+		// A full disk, or a folder that takes no new file, still has room in the old report.
 		err = os.WriteFile(file, dated, 0o600)
 	}
 	if err == nil {
@@ -71,3 +70,10 @@ func (r *Reporter) hold() error {
 
 // Close leaves the last report in place.
 func (r *Reporter) Close() { _ = r.alive.Release() }
+
+// RemoveReport deletes the report of an entry, unless an agent keeps that.
+func RemoveReport(files store.Config) {
+	if files.Dir != "" && !Running(files) {
+		_ = os.Remove(path(files, reportSuffix))
+	}
+}

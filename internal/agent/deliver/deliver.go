@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
@@ -60,11 +61,13 @@ type Delivery struct {
 	written  latest.Value[tls.Certificate]
 	writeErr latest.Value[error]
 	hooked   latest.Value[hookResult]
+	changed  latest.Signal
 }
 
 type hookResult struct {
-	pair *tls.Certificate
-	err  error
+	pair     *tls.Certificate
+	err      error
+	retrying bool
 }
 
 // New checks that Dir can be used, and locks it until Close.
@@ -112,6 +115,7 @@ func (d *Delivery) keepWritten(ctx context.Context) {
 				d.writeErr.Store(nil)
 				d.written.Store(pair)
 			}
+			d.changed.Send()
 		}
 		select {
 		case <-ctx.Done():
@@ -136,33 +140,25 @@ func (d *Delivery) write(pair *tls.Certificate) error {
 	return err
 }
 
-// Written returns nil if the files hold the current certificate, or else says why not.
-func (d *Delivery) Written() error {
+// Conditions say whether the files hold the current certificate, and whether its hooks have run.
+func (d *Delivery) Conditions() health.Conditions {
+	pair := d.config.Source.Current()
+	delivered := health.Check(health.Delivered, health.Readiness, "", nil)
 	if err := d.writeErr.Load(); err != nil {
-		return *err
+		delivered = health.Check(health.Delivered, health.Readiness, "WriteFailed", *err)
+	} else if pair == nil || pair != d.written.Load() {
+		delivered = health.Await(health.Delivered, health.Readiness, "Writing", errors.New("the certificate is not in its files yet"))
 	}
-	if pair := d.written.Load(); pair != nil && pair == d.config.Source.Current() {
-		return nil
-	}
-	return errors.New("the certificate is not in its files yet")
-}
-
-// Finished reports whether the hooks are over for the current certificate, and how they ended.
-func (d *Delivery) Finished() (bool, error) {
 	if len(d.config.Hooks) == 0 {
-		return d.Written() == nil, nil
+		return health.Conditions{delivered}
 	}
-	if result := d.hooked.Load(); result != nil && result.pair == d.config.Source.Current() {
-		return true, result.err
+	hooks := health.Await(health.HooksRun, health.Completion, "Running", errors.New("a hook has not succeeded yet"))
+	if result := d.hooked.Load(); result != nil && result.pair == pair {
+		hooks = health.Check(health.HooksRun, health.Completion, "HookFailed", result.err)
+		hooks.Final = result.err != nil && !result.retrying
 	}
-	return false, nil
+	return health.Conditions{delivered, hooks}
 }
 
-// Err is set while the files cannot be written, and after a hook has been given up.
-func (d *Delivery) Err() error {
-	if err := d.writeErr.Load(); err != nil {
-		return *err
-	}
-	_, err := d.Finished()
-	return err
-}
+// Changed returns a channel that is closed when the conditions may next have changed, but for a new certificate.
+func (d *Delivery) Changed() <-chan struct{} { return d.changed.Changed() }

@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -19,6 +20,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/agent/deliver"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/pemfile"
@@ -38,8 +40,8 @@ func TestFilesSwitchTogether(t *testing.T) {
 			synctest.Wait()
 			got := testpki.Must(pemfile.LoadPair(dir+"/tls.crt", dir+"/tls.key"))
 			version := filepath.Dir(testpki.Must(filepath.EvalSymlinks(dir + "/tls.key")))
-			if !got.Leaf.Equal(pair.TLS.Leaf) || d.Written() != nil || version == previous {
-				t.Fatalf("not delivered: %v", d.Written())
+			if !got.Leaf.Equal(pair.TLS.Leaf) || written(d) != nil || version == previous {
+				t.Fatalf("not delivered: %v", written(d))
 			}
 			if file, folder := testpki.Must(os.Stat(dir+"/tls.key")), testpki.Must(os.Stat(version)); file.Mode() != 0o640 || folder.Mode().Perm() != 0o755 {
 				t.Errorf("modes %v and %v", file.Mode(), folder.Mode())
@@ -102,8 +104,8 @@ func TestAFolderOfRelease70e382dIsKeptAndRepaired(t *testing.T) {
 		synctest.Wait()
 		testfiles.Write(dir+"/tls.key", []byte("damage"))
 		time.Sleep(time.Minute)
-		if got := testpki.Must(pemfile.LoadPair(dir+"/tls.crt", dir+"/tls.key")); !got.Leaf.Equal(pair.TLS.Leaf) || d.Err() != nil {
-			t.Errorf("not delivered: %v", d.Err())
+		if got := testpki.Must(pemfile.LoadPair(dir+"/tls.crt", dir+"/tls.key")); !got.Leaf.Equal(pair.TLS.Leaf) || failure(d) != nil {
+			t.Errorf("not delivered: %v", failure(d))
 		}
 		if _, err := os.Stat(dir + "/..certrotor-ABCDEFG234"); err == nil {
 			t.Error("the old key stays")
@@ -127,7 +129,7 @@ func TestHooksWaitForTheStoreAndHaveLimits(t *testing.T) {
 		}
 		testfiles.Write(file, pair.Cert, pair.Key)
 		time.Sleep(time.Hour)
-		if finished, err := d.Finished(); !finished || !strings.Contains(fmt.Sprint(err), "did not finish in 1s") || tries.Load() != 3 || d.Err() == nil {
+		if finished, err := hooksEnded(d); !finished || !strings.Contains(fmt.Sprint(err), "did not finish in 1s") || tries.Load() != 3 || failure(d) == nil {
 			t.Errorf("%d tries, then %v", tries.Load(), err)
 		}
 	})
@@ -152,7 +154,7 @@ func TestHooksStopAtAFailureAndResumeThere(t *testing.T) {
 		for _, want := range []string{"abbb", "abbb" + "abbccc"} {
 			s.rotate()
 			time.Sleep(time.Minute)
-			if finished, err := d.Finished(); !finished || (err == nil) != strings.Contains(want, "c") || script.runs != want {
+			if finished, err := hooksEnded(d); !finished || (err == nil) != strings.Contains(want, "c") || script.runs != want {
 				t.Errorf("ran %s, want %s, then %v", script.runs, want, err)
 			}
 		}
@@ -194,7 +196,7 @@ func TestCommandGetsNamesAsText(t *testing.T) {
 	hooks := []deliver.Hook{deliver.Command("exec", `printf %s "$CERT_SUBJECT" >subject; cat "$CERT_KEY_FILE"; false`)}
 	d, s, log := start(t, deliver.Config{Dir: dir, Hooks: hooks, Timeout: time.Minute})
 	pair := s.rotate(func(c *x509.Certificate) { c.Subject.CommonName = "$(touch ran)\x00" })
-	testrun.Await(t, "the hook", func() bool { finished, _ := d.Finished(); return finished })
+	testrun.Await(t, "the hook", func() bool { finished, _ := hooksEnded(d); return finished })
 	if got := string(testfiles.Read("subject")); !strings.HasPrefix(got, "CN=$(touch ran)") || testfiles.Read("ran") != nil {
 		t.Errorf("the subject arrived as %q", got)
 	}
@@ -273,9 +275,20 @@ func TestCommandRunsWithTenThousandAddresses(t *testing.T) {
 			c.IPAddresses = append(c.IPAddresses, net.IPv4(192, 168, byte(i>>8), byte(i)))
 		}
 	})
-	testrun.Await(t, "the hook", func() bool { finished, _ := d.Finished(); return finished })
+	testrun.Await(t, "the hook", func() bool { finished, _ := hooksEnded(d); return finished })
 	names, omitted, _ := strings.Cut(string(testfiles.Read("names")), " ")
-	if given := strings.Count(names, "IP:"); d.Err() != nil || given < 5000 || fmt.Sprint(10000-given) != omitted {
-		t.Errorf("%d names and %q omitted: %v", given, omitted, d.Err())
+	if given := strings.Count(names, "IP:"); failure(d) != nil || given < 5000 || fmt.Sprint(10000-given) != omitted {
+		t.Errorf("%d names and %q omitted: %v", given, omitted, failure(d))
 	}
+}
+
+func written(d *deliver.Delivery) error { return d.Conditions().Err(health.Readiness) }
+
+func failure(d *deliver.Delivery) error {
+	return slices.DeleteFunc(d.Conditions(), func(c health.Condition) bool { return c.State != health.False }).Err(health.Attention)
+}
+
+func hooksEnded(d *deliver.Delivery) (bool, error) {
+	unmet := d.Conditions().Unmet(health.Attention)
+	return len(unmet) == 0 || unmet[0].Final, unmet.Err(health.Attention)
 }

@@ -59,13 +59,13 @@ func TestAnotherWritersFileIsNeverReplaced(t *testing.T) {
 			testfiles.Write(filepath.Join(dir, deliver.KeyName), theirs)
 			s.rotate()
 			time.Sleep(time.Hour)
-			named, _, refused := strings.Cut(fmt.Sprint(d.Err()), " was written by something else")
-			if !refused || d.Written() == nil || !bytes.Equal(testfiles.Read(named), theirs) {
-				t.Fatalf("after %d rotations: %v", rotations, d.Err())
+			named, _, refused := strings.Cut(fmt.Sprint(failure(d)), " was written by something else")
+			if !refused || written(d) == nil || !bytes.Equal(testfiles.Read(named), theirs) {
+				t.Fatalf("after %d rotations: %v", rotations, failure(d))
 			}
 			testpki.Must(0, os.Remove(named))
 			time.Sleep(31 * time.Second)
-			if err := d.Written(); err != nil || d.Err() != nil {
+			if err := written(d); err != nil || failure(d) != nil {
 				t.Error(err)
 			}
 		})

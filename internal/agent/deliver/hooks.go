@@ -30,13 +30,18 @@ func (d *Delivery) keepHooked(ctx context.Context) {
 	for ctx.Err() == nil {
 		changed := d.written.Changed()
 		if pair := d.written.Load(); pair != nil {
-			d.hooked.Store(&hookResult{pair, d.runHooks(ctx, pair, changed)})
+			d.setHooked(hookResult{pair: pair, err: d.runHooks(ctx, pair, changed)})
 		}
 		select {
 		case <-ctx.Done():
 		case <-changed:
 		}
 	}
+}
+
+func (d *Delivery) setHooked(result hookResult) {
+	d.hooked.Store(&result)
+	d.changed.Send()
 }
 
 // runHooks stops at a hook that fails, because a later one may build on it.
@@ -46,8 +51,8 @@ func (d *Delivery) runHooks(ctx context.Context, pair *tls.Certificate, supersed
 	marks := progressMarks(hooks, facts, pair.Certificate[1:])
 	done, _ := os.ReadFile(d.config.Marker)
 	for i := slices.Index(marks, string(done)) + 1; i < len(hooks); i++ {
-		if err := d.retryHook(ctx, hooks[i], facts, superseded); err != nil {
-			return fmt.Errorf("the hook %q: %w", hooks[i].Name, err)
+		if err := d.retryHook(ctx, hooks[i], pair, facts, superseded); err != nil {
+			return err
 		}
 		if d.config.Marker != "" {
 			// Without the marker, the hook runs once more at the next start.
@@ -67,7 +72,7 @@ func progressMarks(hooks []Hook, facts []string, intermediates [][]byte) (marks 
 	return marks
 }
 
-func (d *Delivery) retryHook(ctx context.Context, hook Hook, facts []string, superseded <-chan struct{}) error {
+func (d *Delivery) retryHook(ctx context.Context, hook Hook, pair *tls.Certificate, facts []string, superseded <-chan struct{}) error {
 	var backoff retry.Counter
 	for {
 		err := d.runHook(ctx, hook, facts)
@@ -78,6 +83,7 @@ func (d *Delivery) retryHook(ctx context.Context, hook Hook, facts []string, sup
 			d.config.Logger.Error("giving the hooks up until the next certificate or start")
 			return err
 		}
+		d.setHooked(hookResult{pair, err, true})
 		select {
 		case <-time.After(backoff.Fail()):
 		case <-superseded:
@@ -98,8 +104,9 @@ func (d *Delivery) runHook(ctx context.Context, hook Hook, facts []string) error
 		return nil
 	case err == nil:
 		log.Info("ran the hook")
+		return nil
 	case ctx.Err() == nil:
 		log.Warn("the hook failed", "error", err)
 	}
-	return err
+	return fmt.Errorf("the hook %q: %w", hook.Name, err)
 }

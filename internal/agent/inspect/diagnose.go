@@ -23,7 +23,7 @@ import (
 // A Diagnosis is a cause of trouble that the cluster shows, and its cure.
 type Diagnosis struct {
 	// Cause is awaiting_approval, denied, failed, not_signed, not_collected,
-	// not_filed, missing_rbac, unauthorized, unreachable or clock_skew.
+	// not_filed, missing_rbac, unauthorized, certificate_dropped, unreachable or clock_skew.
 	Cause  string `json:"cause"`
 	Detail string `json:"detail"`
 	Cure   string `json:"cure"`
@@ -34,6 +34,7 @@ const (
 	// notableSkew is well above the rounding of a Date header and the time of a reply.
 	notableSkew  = 30 * time.Second
 	cleanerLimit = "one must collect the certificate within an hour of the approval, before the cluster deletes the request"
+	anonymous    = "system:anonymous"
 	clockCure    = "set this host's clock, and check its NTP service"
 )
 
@@ -66,6 +67,10 @@ func (f *Finding) Diagnose(ctx context.Context, config *rest.Config) error {
 		_, err = requests.List(ctx, metav1.ListOptions{Limit: 1})
 	}
 	switch {
+	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), anonymous) && config.CertFile != "",
+		f.Agent != nil && f.Agent.Forbidden && strings.Contains(f.Agent.Summary, anonymous):
+		f.Diagnoses = append(f.Diagnoses, Diagnosis{"certificate_dropped", "the client certificate does not reach the API server, which takes this host for " + anonymous,
+			"a proxy or load balancer ends TLS on the way; have it pass TCP through, or name the API server itself in the kubeconfig"})
 	case apierrors.IsNotFound(err):
 		f.Diagnoses = append(f.Diagnoses, f.notFiled())
 	case apierrors.IsUnauthorized(err) && f.Agent != nil && !f.agentRuns():

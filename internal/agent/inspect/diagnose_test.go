@@ -29,18 +29,19 @@ func TestDiagnose(t *testing.T) {
 		ahead   time.Duration
 		agent   *inspect.Agent
 	}{
-		"missing_rbac: may not read":        {code: http.StatusForbidden},
-		"missing_rbac: may not file":        {code: http.StatusNotFound, agent: &inspect.Agent{Forbidden: true}},
-		"not_filed: does not have":          {code: http.StatusNotFound},
-		"unauthorized: does not accept":     {code: http.StatusUnauthorized},
-		"unauthorized: no agent runs":       {code: http.StatusUnauthorized, agent: new(inspect.Agent)},
-		"unreachable: ":                     {code: http.StatusBadGateway},
-		"awaiting_approval: selfnodeclient": {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal}},
-		"awaiting_approval: no pin":         {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal, Status: waiting}},
-		"awaiting_approval: --hosts":        {code: http.StatusOK, request: proven},
-		"failed: bad subject":               {code: http.StatusOK, request: certv1.CertificateSigningRequest{Status: failed}},
-		"clock_skew: behind":                {code: http.StatusUnauthorized, ahead: time.Hour},
-		"clock_skew: ahead of":              {code: http.StatusOK, ahead: -time.Hour},
+		"missing_rbac: may not read":          {code: http.StatusForbidden},
+		"missing_rbac: may not file":          {code: http.StatusNotFound, agent: &inspect.Agent{Forbidden: true}},
+		"certificate_dropped: does not reach": {code: http.StatusNotFound, agent: &inspect.Agent{Forbidden: true, Summary: `User "system:anonymous" cannot`}},
+		"not_filed: does not have":            {code: http.StatusNotFound},
+		"unauthorized: does not accept":       {code: http.StatusUnauthorized},
+		"unauthorized: no agent runs":         {code: http.StatusUnauthorized, agent: new(inspect.Agent)},
+		"unreachable: ":                       {code: http.StatusBadGateway},
+		"awaiting_approval: selfnodeclient":   {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal}},
+		"awaiting_approval: no pin":           {code: http.StatusOK, request: certv1.CertificateSigningRequest{Spec: renewal, Status: waiting}},
+		"awaiting_approval: --hosts":          {code: http.StatusOK, request: proven},
+		"failed: bad subject":                 {code: http.StatusOK, request: certv1.CertificateSigningRequest{Status: failed}},
+		"clock_skew: behind":                  {code: http.StatusUnauthorized, ahead: time.Hour},
+		"clock_skew: ahead of":                {code: http.StatusOK, ahead: -time.Hour},
 	} {
 		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Date", time.Now().Add(c.ahead).UTC().Format(http.TimeFormat))

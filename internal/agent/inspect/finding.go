@@ -5,6 +5,7 @@ package inspect
 import (
 	"time"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/manager"
 )
 
@@ -31,6 +32,8 @@ type Finding struct {
 	Pending     *Pending     `json:"pending,omitempty"`
 	Agent       *Agent       `json:"agent,omitempty"`
 	Diagnoses   []Diagnosis  `json:"diagnoses,omitempty"`
+	// Conditions are those of the agent's last report that are not true.
+	Conditions health.Conditions `json:"conditions,omitempty"`
 
 	commonName string
 	// foreign means that another program stored the certificate.

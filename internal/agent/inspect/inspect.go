@@ -5,17 +5,20 @@ import (
 	"crypto/rsa"
 	"crypto/sha256"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"os"
+	"syscall"
 	"time"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/agent/control"
 	"github.com/certrotor/certrotor/internal/chain"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/keys"
-	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
 )
 
@@ -30,31 +33,39 @@ func Store(files store.Config, now time.Time) (Finding, error) {
 		f.Agent = &Agent{control.Running(files), report.State, report.Reason, report.Summary, report.Updated, report.Forbidden}
 	}
 	switch {
-	case f.agentRuns() && report.Kind == control.Bundle:
-		if !report.Ready {
-			f.Health = Invalid
-		}
-	case f.agentRuns() && report.Kind == control.NotStarted:
-		f.Health = Invalid
-	case f.agentRuns() && report.Secret != nil:
+	case report.Kind == control.Bundle || report.Kind == control.NotStarted && f.agentRuns():
+	case report.Secret != nil:
 		f.inspectSecret(report, now)
 	default:
 		if err := f.inspectFiles(files, report, now); err != nil {
 			return Finding{}, err
 		}
 	}
-	if f.agentRuns() && report.KeyDown {
-		f.Health = Invalid
-	}
 	if f.Pending != nil {
 		f.flag(Attention, noCertificateYet)
 	}
-	if f.agentRuns() && report.Problem != "" {
-		f.flag(Attention, report.Problem)
-	} else if f.agentRuns() && report.Kind == control.Certificate && report.State != manager.Idle && f.Health == Valid {
-		f.flag(Attention, report.Summary)
+	if !f.agentRuns() && f.File == "" {
+		f.flag(Attention, "no agent runs, so this is only its last report")
 	}
+	f.judgeConditions(report)
 	return f, nil
+}
+
+func (f *Finding) judgeConditions(report *control.Report) {
+	for _, c := range report.Conditions {
+		// Of a stopped agent's word, only what the files cannot show still counts.
+		if lasts := c.State == health.False && (c.Type == health.IssuerValid || c.Type == health.HooksRun); !f.agentRuns() && f.File != "" && !lasts {
+			continue
+		}
+		switch f.Conditions = append(f.Conditions, c); {
+		case c.Type == health.Valid && c.Certificate != "", c.Type == health.Current && f.Health != Valid:
+			// The dates and the pending request have said so.
+		case c.Blocks == health.Readiness && c.Type != health.Delivered && (c.State == health.False || report.Kind == control.Bundle):
+			f.flag(Invalid, c.String())
+		default:
+			f.flag(Attention, c.String())
+		}
+	}
 }
 
 const noCertificateYet = "a request has given no certificate yet"
@@ -73,8 +84,6 @@ func (f *Finding) inspectFiles(files store.Config, report *control.Report, now t
 	f.judgeDisk(files.Dir)
 	if state.Damage != nil {
 		f.flag(Attention, "damaged files: "+state.Damage.Error())
-	} else if f.foreign && f.agentRuns() && report.Damage != "" {
-		f.flag(Attention, report.Damage)
 	}
 	if state.Pending != nil {
 		f.Pending = &Pending{state.Pending.Name, state.Pending.Since}
@@ -96,6 +105,10 @@ func (f *Finding) inspectSecret(report *control.Report, now time.Time) {
 }
 
 func (f *Finding) judgeDisk(dir string) {
+	// The agent cannot report this itself. Other errors may be about this user alone.
+	if err := disk.CheckWritable(dir); errors.Is(err, syscall.EROFS) && f.agentRuns() {
+		f.flag(Attention, "the next certificate cannot be stored: "+err.Error())
+	}
 	if diskIsFull(dir) {
 		f.flag(Attention, "the disk of "+dir+" is full (no space left on device), so no new certificate can be stored")
 	}
@@ -138,10 +151,10 @@ func (f *Finding) judgeDates(now time.Time) {
 	}
 }
 
-func (f *Finding) flag(health Health, problem string) {
+func (f *Finding) flag(level Health, problem string) {
 	f.Problems = append(f.Problems, problem)
 	if f.Health != Invalid {
-		f.Health = health
+		f.Health = level
 	}
 }
 

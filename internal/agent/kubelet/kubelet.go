@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/pflag"
 	"go.yaml.in/yaml/v3"
 
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
@@ -78,7 +79,7 @@ func inProcess(pid int, dir string) (k Kubelet, found bool) {
 	flags.StringVar(&k.Kubeconfig, "kubeconfig", "", "")
 	flags.BoolVar(&k.RotatesClient, "rotate-certificates", false, "")
 	flags.BoolVar(&k.RotatesServing, "rotate-server-certificates", false, "")
-	if err := flags.Parse(args); err != nil || !sameFolder(seenBy(proc, *certDir), dir) {
+	if err := flags.Parse(args); err != nil || !disk.SamePath(seenBy(proc, *certDir), dir) {
 		return Kubelet{}, false
 	}
 	k.read(seenBy(proc, k.ConfigFile))
@@ -114,10 +115,4 @@ func (k *Kubelet) read(path string) {
 	data, _ := pemfile.ReadFile(path)
 	text, _ := pemfile.Text(data)
 	_ = yaml.Unmarshal([]byte(text), k)
-}
-
-func sameFolder(a, b string) bool {
-	infoA, errA := os.Stat(a)
-	infoB, errB := os.Stat(b)
-	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }
