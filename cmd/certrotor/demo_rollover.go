@@ -45,7 +45,7 @@ func (s *story) rollover(ctx context.Context) error {
 	s.say("cluster", "moves the signer and the API server to the new CA")
 	s.cluster.SwitchCA()
 	var output strings.Builder
-	renew := fleetRenewCommand{fleetFlags: flags, unless: next.Certificates, pace: fleet.Pace{Rate: 1, Timeout: time.Minute}}
+	renew := fleetRenewCommand{fleetFlags: flags, unless: next.Certificates, limits: fleet.RolloutLimits{Rate: 1, Timeout: time.Minute}}
 	if err := renew.run(ctx, &output, log); err != nil {
 		return err
 	}

@@ -6,13 +6,17 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
@@ -90,4 +94,109 @@ func readCAs(flags *pflag.FlagSet, name string) (fleet.CAs, error) {
 		return nil, fmt.Errorf("--%s %s: %s is not a CA", name, path, contents.Certificates[i].Subject)
 	}
 	return contents.Certificates, nil
+}
+
+type fleetRenewCommand struct {
+	fleetFlags
+	names       []string
+	all, dryRun bool
+	limits      fleet.RolloutLimits
+	unless      fleet.CAs
+}
+
+func newFleetRenewCommand(a *app) *cobra.Command {
+	var c fleetRenewCommand
+	cmd := &cobra.Command{
+		Use:   "renew [NODE... | -l SELECTOR | --all]",
+		Short: "Have agents replace their client and serving certificates",
+		Long: `Have agents replace their client and serving certificates, through their Nodes.
+
+It starts with one node and speeds up with each that succeeds. It stops early when
+renewals fail or come from the wrong CA. Interrupt it at any time: the same command
+carries on. An agent that is off renews when it returns.`,
+		Example: `  certrotor fleet renew worker-1 worker-2
+  certrotor fleet renew --all --unless-issued-by new-ca.crt --rate 20`,
+		RunE: func(cmd *cobra.Command, names []string) (err error) {
+			c.names = names
+			c.unless, err = readCAs(cmd.Flags(), "unless-issued-by")
+			if err := cmp.Or(err, c.validate()); err != nil {
+				return err
+			}
+			return c.run(cmd.Context(), cmd.OutOrStdout(), a.log)
+		},
+	}
+	flags := cmd.Flags()
+	c.register(flags)
+	flags.BoolVar(&c.all, "all", false, "take every Node")
+	flags.String("unless-issued-by", "", "spare the certificates from a CA in this `file`, and expect the new ones from it")
+	flags.Float64Var(&c.limits.Rate, "rate", 10, "ask at most this `number` of nodes a second")
+	durationVar(flags, &c.limits.Timeout, "timeout", time.Minute, "how long each node may take")
+	flags.BoolVar(&c.dryRun, "dry-run", false, "name the nodes that would be asked, and write nothing")
+	return cmd
+}
+
+func (c *fleetRenewCommand) validate() error {
+	ways := slices.DeleteFunc([]bool{len(c.names) > 0, strings.TrimSpace(c.selector) != "", c.all}, func(given bool) bool { return !given })
+	switch {
+	case len(ways) != 1:
+		return errors.New("pick the nodes in one way: by name, with --selector, or with --all")
+	case !(c.limits.Rate >= 0.001) || c.limits.Timeout <= 0:
+		return errors.New("--rate must be at least 0.001, and --timeout above zero")
+	}
+	return nil
+}
+
+func (c *fleetRenewCommand) run(ctx context.Context, out io.Writer, log *slog.Logger) error {
+	view, stop, err := c.list(ctx, log, !c.dryRun)
+	if err != nil {
+		return err
+	}
+	defer stop()
+	nodes, err := c.pick(view)
+	if err != nil {
+		return err
+	}
+	plan, err := fleet.NewPlan(nodes, c.unless, time.Now())
+	if err != nil {
+		return err
+	}
+	say := func(format string, values ...any) { _, _ = fmt.Fprintf(out, format+"\n", values...) }
+	if plan.Resumed {
+		say("Carrying on with an unfinished run.")
+	}
+	say("%s to renew, %d done already.", countNodes(len(plan.Nodes)), plan.Skipped)
+	if c.dryRun {
+		for _, name := range plan.Nodes {
+			say("would renew %s", oneLine(name))
+		}
+		return nil
+	}
+	done, counts := 0, map[fleet.Outcome]int{}
+	left, err := view.Renew(ctx, plan, c.limits, func(r fleet.Result) {
+		done++
+		counts[r.Outcome]++
+		say("[%d/%d] %s", done, len(plan.Nodes), oneLine(strings.TrimSuffix(fmt.Sprintf("%s: %s: %s", r.Node, r.Outcome, r.Why), ": ")))
+	})
+	say("%d renewed, %d unconfirmed, %d failed, %d not asked.",
+		counts[fleet.Renewed], counts[fleet.Unconfirmed], counts[fleet.Failed]+counts[fleet.WrongCA], len(left))
+	if ctx.Err() != nil {
+		return fmt.Errorf("%w; the same command carries on", errInterrupted)
+	}
+	return err
+}
+
+func (c *fleetRenewCommand) pick(view *fleet.View) ([]fleet.Node, error) {
+	nodes, err := view.Nodes()
+	if err != nil || len(nodes) == 0 {
+		return nil, cmp.Or(err, c.noNodes())
+	}
+	named := map[string]bool{}
+	for _, name := range c.names {
+		name = names.Node(strings.TrimPrefix(name, "node/"))
+		if !slices.ContainsFunc(nodes, func(n fleet.Node) bool { return n.Name == name }) {
+			return nil, fmt.Errorf("there is no Node %q", name)
+		}
+		named[name] = true
+	}
+	return slices.DeleteFunc(nodes, func(n fleet.Node) bool { return len(named) > 0 && !named[n.Name] }), nil
 }

@@ -21,14 +21,14 @@ type Node struct {
 	NoReport string  `json:"-"`
 	// Probed is the certificate that a node without a report serves.
 	Probed *Certificate `json:"probed,omitempty"`
-	// Requests are its latest ones, if they have no certificate.
-	Requests []Request `json:"requests,omitempty"`
+	// CSRs are its latest ones, if they have no certificate.
+	CSRs []CSR `json:"requests,omitempty"`
 
-	order order
+	renew renewRequest
 }
 
 func readNode(object *metav1.PartialObjectMetadata) Node {
-	n := Node{Name: object.Name, NoReport: "no report", order: parseOrder(object.Annotations[OrderAnnotation])}
+	n := Node{Name: object.Name, NoReport: "no report", renew: parseRenewRequest(object.Annotations[RenewAnnotation])}
 	if text, found := object.Annotations[ReportAnnotation]; found {
 		var err error
 		if n.Report, err = parseReport(text); err != nil {
@@ -118,7 +118,7 @@ func judge(n Node, now time.Time) Finding {
 		f.NotAfter, f.RotateAt = earliest(f.NotAfter, c.NotAfter), earliest(f.RotateAt, c.RotateAt)
 		f.Invalid = f.Invalid || !now.Before(c.NotAfter)
 		why := c.why(now)
-		if slices.ContainsFunc(n.Requests, func(r Request) bool { return r.Name == c.Request }) {
+		if slices.ContainsFunc(n.CSRs, func(r CSR) bool { return r.Name == c.Request }) {
 			why = c.Problem // The cluster knows more about the request.
 		}
 		switch {
@@ -133,7 +133,7 @@ func judge(n Node, now time.Time) Finding {
 			note(Stuck, c.Name+": "+why)
 		}
 	}
-	for _, r := range n.Requests {
+	for _, r := range n.CSRs {
 		note(Stuck, r.String())
 	}
 	switch {
@@ -186,4 +186,45 @@ func (n Node) unmet(trusts, issuers []string) (unmet []string) {
 		}
 	}
 	return unmet
+}
+
+// Trusted returns the key ID of each CA that the node says it trusts.
+func (n Node) Trusted() []string {
+	if n.Report == nil {
+		return nil
+	}
+	return slices.Compact(slices.Sorted(slices.Values(n.Report.CAs)))
+}
+
+// Issuers returns the key ID of each CA that signed the client or the serving certificate.
+func (n Node) Issuers() (ids []string) {
+	for _, c := range n.Certificates() {
+		if c.isNodes() && len(c.IssuerKeys) > 0 && !slices.Contains(ids, c.IssuerKeys[0]) {
+			ids = append(ids, c.IssuerKeys[0])
+		}
+	}
+	return ids
+}
+
+// A Tally counts nodes. Trusting and IssuedBy are by key ID.
+type Tally struct {
+	States             map[State]int
+	Trusting, IssuedBy map[string]int
+	Unmet              int
+}
+
+// Count tallies findings.
+func Count(findings []Finding) Tally {
+	t := Tally{States: map[State]int{}, Trusting: map[string]int{}, IssuedBy: map[string]int{}}
+	for _, f := range findings {
+		t.States[f.State]++
+		t.Unmet += min(len(f.Unmet), 1)
+		for _, id := range f.Trusted() {
+			t.Trusting[id]++
+		}
+		for _, id := range f.Issuers() {
+			t.IssuedBy[id]++
+		}
+	}
+	return t
 }

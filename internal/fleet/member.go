@@ -3,15 +3,20 @@ package fleet
 import (
 	"context"
 	"crypto/x509"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/health"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
@@ -24,9 +29,9 @@ import (
 // MemberConfig is an agent's side of the fleet. Node, Dir and Logger are required.
 type MemberConfig struct {
 	Node *node.Node
-	// Dir keeps the latest order.
+	// Dir keeps the latest renew request.
 	Dir string
-	// Report makes the Member write reports. It obeys orders in any case.
+	// Report makes the Member write reports. It obeys renew requests in any case.
 	Report bool
 	// CAs, if set, has the bundle that the node is to follow.
 	CAs CASource
@@ -48,10 +53,10 @@ type CASource interface {
 	Status() truststatus.Status
 }
 
-// A Member gives a node its CAs, carries out its orders, and writes its reports.
+// A Member gives a node its CAs, carries out its renew requests, and writes its reports.
 type Member struct {
 	MemberConfig
-	// atStart has the serial numbers from before the node could learn of an order.
+	// atStart has the serial numbers from before the node could learn of a renew request.
 	atStart        map[string]string
 	progress       latest.Value[progress]
 	caFaultChanged latest.Wakeup
@@ -75,7 +80,7 @@ func (m *Member) Run(ctx context.Context) error {
 	if m.Report {
 		group.Go(func() error { return m.keepReport(ctx) })
 	}
-	m.obeyOrders(ctx)
+	m.followRenewRequests(ctx)
 	return group.Wait()
 }
 
@@ -136,7 +141,7 @@ func (m *Member) Unfinished() error {
 		return errors.New("the CA bundle has not been adopted")
 	case object == nil:
 	case taken.isBehind(object) || len(taken.remaining(m.serials())) > 0:
-		return errors.New("an order to renew has not been carried out")
+		return errors.New("a renew request has not been carried out")
 	case m.Report && object.Annotations[ReportAnnotation] != m.report().encode():
 		return errors.New("the report has not been written")
 	}
@@ -165,4 +170,108 @@ func statusChanged(m *manager.Manager) <-chan struct{} {
 func (m *Member) trusted() CAs {
 	contents, _ := pemfile.ParseBundle(m.Node.CAs())
 	return contents.Certificates
+}
+
+// servingFirst is how long the client certificate waits for the serving one. One from
+// a new CA makes the node replace its serving certificate, and so must come second.
+const servingFirst = 10 * time.Second
+
+// progress is the latest renew request, as the serial numbers that it retires. A new
+// certificate ends its part in the renew request, whoever signed it, so no renew request can loop.
+type progress struct {
+	Version int               `json:"v"`
+	ID      string            `json:"id"`
+	Retire  map[string]string `json:"retire,omitempty"`
+}
+
+func (p *progress) isBehind(object *corev1.Node) bool {
+	id := parseRenewRequest(object.Annotations[RenewAnnotation]).ID
+	return id != "" && id != p.ID
+}
+
+func (p *progress) remaining(serials map[string]string) map[string]bool {
+	names := map[string]bool{}
+	for name, serial := range p.Retire {
+		if serials[name] == serial {
+			names[name] = true
+		}
+	}
+	return names
+}
+
+func (m *Member) serials() map[string]string {
+	all := map[string]string{}
+	for name, each := range m.managers() {
+		cert := each.Status().Certificate
+		if current := each.Current(); current != nil {
+			cert = current.Leaf // It changes before the status does, and it is the one that Renew replaces.
+		}
+		if cert != nil {
+			all[name] = cert.SerialNumber.Text(16)
+		}
+	}
+	return all
+}
+
+func (m *Member) progressPath() string { return filepath.Join(m.Dir, ".fleet-order.json") }
+
+func (m *Member) loadProgress() *progress {
+	var p progress
+	data, _ := os.ReadFile(m.progressPath())
+	if err := json.Unmarshal(data, &p); err != nil {
+		return new(progress)
+	}
+	return &p
+}
+
+func (m *Member) followRenewRequests(ctx context.Context) {
+	var (
+		held       = m.atStart
+		asked      = map[string]bool{}
+		clientTurn <-chan time.Time
+	)
+	for ctx.Err() == nil {
+		objectChanged, clientChanged, servingChanged := m.Node.ObjectChanged(), statusChanged(m.Node.Client()), statusChanged(m.Node.Serving())
+		if object := m.Node.Object(); object != nil {
+			if m.progress.Load().isBehind(object) {
+				m.accept(parseRenewRequest(object.Annotations[RenewAnnotation]), held)
+				clear(asked)
+			}
+			held = m.serials()
+		}
+		remaining := m.progress.Load().remaining(m.serials())
+		if remaining[Serving] && !asked[Serving] {
+			asked[Serving], clientTurn = true, time.After(servingFirst)
+			m.Node.Serving().Renew()
+		}
+		if remaining[Client] && !asked[Client] && (!remaining[Serving] || clientTurn == nil) {
+			asked[Client] = true
+			m.Node.Client().Renew()
+		}
+		select {
+		case <-ctx.Done():
+		case <-objectChanged:
+		case <-clientChanged:
+		case <-servingChanged:
+		case <-clientTurn:
+			clientTurn = nil
+		}
+	}
+}
+
+// accept spares a certificate that is newer than held, the node's last sight of its Node.
+func (m *Member) accept(o renewRequest, held map[string]string) {
+	p, cas := &progress{Version: version, ID: o.ID, Retire: map[string]string{}}, m.trusted()
+	for name, each := range m.managers() {
+		if held[name] != "" && !describe(name, each, cas).issuedBy(o.UnlessIssuedBy) {
+			p.Retire[name] = held[name]
+		}
+	}
+	data, _ := json.Marshal(p)
+	disk.RemoveLeftovers(m.progressPath())
+	if err := (disk.Writer{}).WriteFile(m.progressPath(), data, 0o600); err != nil {
+		m.Logger.Warn("a restart will repeat the renewal", "error", err)
+	}
+	m.Logger.Info("taking a renew request", "id", o.ID, "certificates", len(p.remaining(m.serials())))
+	m.progress.Store(p)
 }

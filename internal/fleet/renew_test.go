@@ -85,7 +85,7 @@ func TestNodesThatFallSilentStopTheRun(t *testing.T) {
 	})
 }
 
-func TestAnInterruptedRunCarriesOnAtItsPace(t *testing.T) {
+func TestAnInterruptedRunCarriesOnAtItsRate(t *testing.T) {
 	onSite(t, 8, func(s *site) {
 		ctx, cancel := context.WithTimeout(s.Context(), 3500*time.Millisecond)
 		defer cancel()
@@ -158,7 +158,7 @@ func TestOnlyACertificateFromAnotherCAIsReplaced(t *testing.T) {
 	})
 }
 
-func TestAWipedHostDoesNotRepeatAnOldOrder(t *testing.T) {
+func TestAWipedHostDoesNotRepeatAnOldRenewRequest(t *testing.T) {
 	onSite(t, 1, func(s *site) {
 		s.wantRenew(nil, "map[renewed:1] 0 <nil>")
 		h := s.hosts[0]

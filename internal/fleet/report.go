@@ -1,9 +1,13 @@
 // Package fleet lets an operator see and renew every node's certificates. All of
 // its state is two annotations on each Node: the agent's report, and the
-// operator's order. docs/fleet.md has their format.
+// operator's renew request. docs/fleet.md has their format.
 package fleet
 
 import (
+	"bytes"
+	"crypto/sha256"
+	"crypto/x509"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -18,7 +22,7 @@ import (
 // The annotations.
 const (
 	ReportAnnotation = "certrotor.io/report"
-	OrderAnnotation  = "certrotor.io/renew"
+	RenewAnnotation  = "certrotor.io/renew"
 )
 
 // The names of a node's own two certificates.
@@ -43,8 +47,8 @@ type Report struct {
 	CAs []string `json:"cas,omitempty"`
 	// Problem is a fault outside the certificates, such as a refused CA bundle.
 	Problem string `json:"problem,omitempty"`
-	// Order is the ID of the latest order that the agent has seen. Renewing is true until that is carried out.
-	Order    string `json:"order,omitempty"`
+	// RenewID is the ID of the latest renew request that the agent has seen. Renewing is true until that is carried out.
+	RenewID  string `json:"order,omitempty"`
 	Renewing bool   `json:"renewing,omitempty"`
 }
 
@@ -102,7 +106,7 @@ func parseReport(text string) (*Report, error) {
 	return &r, nil
 }
 
-func decode[T Report | order](text string, into *T) error {
+func decode[T Report | renewRequest](text string, into *T) error {
 	if len(text) > maxSize {
 		return fmt.Errorf("it is longer than %d bytes", maxSize)
 	}
@@ -118,7 +122,7 @@ func decode[T Report | order](text string, into *T) error {
 }
 
 func (r *Report) makePrintable() {
-	texts := []*string{&r.Problem, &r.Order}
+	texts := []*string{&r.Problem, &r.RenewID}
 	addAll := func(list []string) {
 		for i := range list {
 			texts = append(texts, &list[i])
@@ -151,22 +155,77 @@ func printable(text string) string {
 
 func (c Certificate) isNodes() bool { return c.Name == Client || c.Name == Serving }
 
-// An order asks an agent to replace its node's two certificates, once.
-type order struct {
+// A renewRequest asks an agent to replace its node's two certificates, once.
+type renewRequest struct {
 	Version int    `json:"v"`
 	ID      string `json:"id"`
 	// UnlessIssuedBy spares a certificate that has one of these among its IssuerKeys.
 	UnlessIssuedBy []string `json:"unlessIssuedBy,omitempty"`
 }
 
-// parseOrder returns the zero order for text that is none.
-func parseOrder(text string) (o order) {
+// parseRenewRequest returns the zero renew request for text that is none.
+func parseRenewRequest(text string) (o renewRequest) {
 	if text == "" {
 		return o
 	}
 	if err := decode(text, &o); err != nil {
-		return order{}
+		return renewRequest{}
 	}
 	o.ID = printable(o.ID)
 	return o
+}
+
+// KeyID tells CAs apart, since a new one often has the old one's name. It is
+// the start of the SHA-256 of the public key.
+func KeyID(ca *x509.Certificate) string {
+	sum := sha256.Sum256(ca.RawSubjectPublicKeyInfo)
+	return hex.EncodeToString(sum[:10])
+}
+
+// declaredID stands in for the KeyID of an issuer whose certificate the node does not have.
+func declaredID(keyIdentifier []byte) string {
+	return "id:" + hex.EncodeToString(keyIdentifier[:min(len(keyIdentifier), 32)])
+}
+
+// issuerKeys follows the signatures up from leaf, as far as the known certificates go.
+func issuerKeys(leaf *x509.Certificate, known []*x509.Certificate) (keys []string) {
+	const longestPath = 4
+	for child := leaf; len(keys) < longestPath; {
+		i := slices.IndexFunc(known, func(parent *x509.Certificate) bool {
+			return bytes.Equal(child.RawIssuer, parent.RawSubject) && child.CheckSignatureFrom(parent) == nil
+		})
+		if i < 0 && len(child.AuthorityKeyId) > 0 {
+			return append(keys, declaredID(child.AuthorityKeyId))
+		}
+		if i < 0 || slices.Contains(keys, KeyID(known[i])) {
+			break
+		}
+		child, keys = known[i], append(keys, KeyID(known[i]))
+	}
+	return keys
+}
+
+// CAs are the certificates of a file that the operator names.
+type CAs []*x509.Certificate
+
+func (cas CAs) keyIDs() (ids []string) {
+	for _, ca := range cas {
+		ids = append(ids, KeyID(ca))
+	}
+	return ids
+}
+
+// asIssuers returns each form in which the CAs can appear among IssuerKeys.
+func (cas CAs) asIssuers() []string {
+	ids := cas.keyIDs()
+	for _, ca := range cas {
+		if len(ca.SubjectKeyId) > 0 {
+			ids = append(ids, declaredID(ca.SubjectKeyId))
+		}
+	}
+	return ids
+}
+
+func (c Certificate) issuedBy(issuers []string) bool {
+	return slices.ContainsFunc(c.IssuerKeys, func(key string) bool { return slices.Contains(issuers, key) })
 }

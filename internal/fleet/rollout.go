@@ -3,6 +3,8 @@ package fleet
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -17,13 +19,81 @@ import (
 	"github.com/certrotor/certrotor/manager"
 )
 
-// An Outcome is how an order to one node ended.
+// resumeWithin is how long an unfinished run is taken up again. After it, the same command means a new renewal.
+const resumeWithin = time.Hour
+
+// A Plan is one renew request, and the nodes that are to get it.
+type Plan struct {
+	// Nodes has the healthy ones first, so that a stuck one does not stop the others.
+	Nodes []string
+	// away has the last of them, which have left an earlier renew request unanswered.
+	away map[string]bool
+	// Skipped counts those that need no renew request, and Resumed says that an earlier run gave them this one.
+	Skipped int
+	Resumed bool
+	renew   renewRequest
+}
+
+// NewPlan leaves out the nodes whose certificates are all from one of the CAs.
+// With no CAs, it takes up a recent run on the same nodes that did not finish.
+func NewPlan(nodes []Node, unlessIssuedBy CAs, now time.Time) (Plan, error) {
+	if len(unlessIssuedBy) > maxCAs/4 {
+		return Plan{}, errors.New("the file has over 16 CAs; name one with the new CA alone")
+	}
+	var names []string
+	for _, n := range nodes {
+		names = append(names, n.Name)
+	}
+	slices.Sort(names)
+	selection := fmt.Sprintf("%.4x", sha256.Sum256([]byte(strings.Join(names, " "))))
+	p := Plan{renew: renewRequest{
+		Version: version, ID: strings.Join([]string{now.UTC().Format(time.RFC3339), selection, rand.Text()[:6]}, " "), UnlessIssuedBy: unlessIssuedBy.asIssuers(),
+	}}
+	if id := unfinishedRun(nodes, selection, now); id != "" && len(unlessIssuedBy) == 0 {
+		p.renew.ID, p.Resumed = id, true
+	}
+	p.away = map[string]bool{}
+	var last []string
+	for _, f := range slices.Backward(Judge(nodes, Gates{IssuedBy: unlessIssuedBy}, now)) {
+		switch {
+		case len(unlessIssuedBy) > 0 && len(f.Unmet) == 0 || f.hasFinished(p.renew.ID):
+			p.Skipped++
+		case f.Report != nil && f.renew.ID != "" && f.renew.ID != f.Report.RenewID:
+			last, p.away[f.Name] = append(last, f.Name), true
+		default:
+			p.Nodes = append(p.Nodes, f.Name)
+		}
+	}
+	p.Nodes = append(p.Nodes, last...)
+	return p, nil
+}
+
+func (n Node) hasFinished(id string) bool {
+	return n.Report != nil && n.Report.RenewID == id && !n.Report.Renewing
+}
+
+// unfinishedRun returns the ID of the latest renew request to this selection, if a node lacks it or has yet to carry it out.
+func unfinishedRun(nodes []Node, selection string, now time.Time) (id string) {
+	for _, n := range nodes {
+		if parts := strings.Fields(n.renew.ID); len(parts) == 3 && parts[1] == selection && len(n.renew.UnlessIssuedBy) == 0 {
+			if given, err := time.Parse(time.RFC3339, parts[0]); err == nil && now.Sub(given).Abs() < resumeWithin {
+				id = max(id, n.renew.ID)
+			}
+		}
+	}
+	if slices.ContainsFunc(nodes, func(n Node) bool { return n.renew.ID != id || n.Report != nil && !n.hasFinished(id) }) {
+		return id
+	}
+	return ""
+}
+
+// An Outcome is how a renew request to one node ended.
 type Outcome string
 
 // The outcomes.
 const (
 	Renewed Outcome = "renewed"
-	// Unconfirmed is for a node that is off or does not report. Its order stands.
+	// Unconfirmed is for a node that is off or does not report. Its renew request stands.
 	Unconfirmed Outcome = "unconfirmed"
 	Failed      Outcome = "failed"
 	WrongCA     Outcome = "wrong CA"
@@ -36,8 +106,8 @@ type Result struct {
 	Why     string
 }
 
-// Pace says how fast orders go out.
-type Pace struct {
+// RolloutLimits says how fast renew requests go out.
+type RolloutLimits struct {
 	// Rate is in nodes a second, and Timeout is how long each may take.
 	Rate    float64
 	Timeout time.Duration
@@ -45,7 +115,7 @@ type Pace struct {
 
 const (
 	rolloutTick = 20 * time.Millisecond
-	// answerTime is how long a node has to take its order. It covers the longest wait of a report.
+	// answerTime is how long a node has to take its renew request. It covers the longest wait of a report.
 	answerTime = 15 * time.Second
 	// mostUnanswered is how far the nodes that do not answer may outnumber those that have renewed. A
 	// node whose new certificate the API server refuses cannot report that, and looks like one that is off.
@@ -55,18 +125,18 @@ const (
 type rollout struct {
 	view *View
 	Plan
-	Pace
+	RolloutLimits
 	waiting    map[string]time.Time
 	counts     map[Outcome]int
 	unanswered int
 }
 
-// Renew gives the plan's orders, and tells each node's result. It starts with one node, and
-// lets one more work at once for each that succeeds. It returns the nodes that got no order,
+// Renew gives the plan's renew requests, and tells each node's result. It starts with one node, and
+// lets one more work at once for each that succeeds. It returns the nodes that got no renew request,
 // and an error if any got none or failed. The View must be following.
-func (v *View) Renew(ctx context.Context, plan Plan, pace Pace, tell func(Result)) (left []string, err error) {
-	r := rollout{view: v, Plan: plan, Pace: pace, waiting: map[string]time.Time{}, counts: map[Outcome]int{}}
-	text, _ := json.Marshal(plan.order)
+func (v *View) Renew(ctx context.Context, plan Plan, limits RolloutLimits, tell func(Result)) (left []string, err error) {
+	r := rollout{view: v, Plan: plan, RolloutLimits: limits, waiting: map[string]time.Time{}, counts: map[Outcome]int{}}
+	text, _ := json.Marshal(plan.renew)
 	left = plan.Nodes
 	var stop error
 	for next := time.Now(); ctx.Err() == nil; {
@@ -74,23 +144,23 @@ func (v *View) Renew(ctx context.Context, plan Plan, pace Pace, tell func(Result
 		if stop == nil && len(left) > 0 {
 			stop = r.whyStop()
 		}
-		ordering := stop == nil && len(left) > 0
-		if !ordering && len(r.waiting) == 0 {
+		asking := stop == nil && len(left) > 0
+		if !asking && len(r.waiting) == 0 {
 			return left, cmp.Or(stop, r.failures())
 		}
-		if !ordering || working >= r.window() || time.Now().Before(next) {
+		if !asking || working >= r.window() || time.Now().Before(next) {
 			wallclock.Sleep(ctx, rolloutTick)
 			continue
 		}
 		// The slack of one tick makes up for the sleep, and allows no burst after a pause.
-		next = slices.MaxFunc([]time.Time{next, time.Now().Add(-rolloutTick)}, time.Time.Compare).Add(time.Duration(float64(time.Second) / pace.Rate))
-		if v.node(left[0]).order.ID != plan.order.ID {
-			switch err := annotate(ctx, v.api, left[0], OrderAnnotation, string(text)); {
+		next = slices.MaxFunc([]time.Time{next, time.Now().Add(-rolloutTick)}, time.Time.Compare).Add(time.Duration(float64(time.Second) / limits.Rate))
+		if v.node(left[0]).renew.ID != plan.renew.ID {
+			switch err := annotate(ctx, v.api, left[0], RenewAnnotation, string(text)); {
 			case apierrors.IsTooManyRequests(err):
 				next = time.Now().Add(max(time.Second, listwatch.RetryAfter(err)))
 				continue
 			case err != nil && !apierrors.IsNotFound(err):
-				return left, fmt.Errorf("write the order on the Node %s: %w", left[0], err)
+				return left, fmt.Errorf("write the renew request on the Node %s: %w", left[0], err)
 			}
 		}
 		r.waiting[left[0]], left = time.Now(), left[1:]
@@ -118,14 +188,14 @@ func (r *rollout) failures() error {
 	return nil
 }
 
-// window never lets more nodes work at once than the rate gives orders to in five seconds.
+// window never lets more nodes work at once than the rate allows in five seconds.
 func (r *rollout) window() int { return 1 + int(min(float64(r.counts[Renewed]), 5*r.Rate)) }
 
 // collect tells the new results, and returns how many nodes are at work.
 func (r *rollout) collect(tell func(Result)) (working int) {
 	for name, since := range r.waiting {
 		n := r.view.node(name)
-		taken := n.Report != nil && n.Report.Order == r.order.ID
+		taken := n.Report != nil && n.Report.RenewID == r.renew.ID
 		outcome, why := r.outcome(n, taken, time.Since(since))
 		if outcome == "" {
 			if taken || !r.away[name] {
@@ -165,7 +235,7 @@ func (r *rollout) outcome(n Node, taken bool, waited time.Duration) (Outcome, st
 	case busy:
 		return "", ""
 	}
-	if unmet := n.unmet(nil, r.order.UnlessIssuedBy); len(unmet) > 0 {
+	if unmet := n.unmet(nil, r.renew.UnlessIssuedBy); len(unmet) > 0 {
 		return WrongCA, "it renewed, and still " + strings.Join(unmet, " and ")
 	}
 	return Renewed, ""

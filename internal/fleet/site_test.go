@@ -155,7 +155,7 @@ func (s *site) annotate(name, key, value string) {
 }
 
 func (s *site) judge(gates fleet.Gates) []fleet.Finding {
-	if err := s.view.ReadRequests(s.Context()); err != nil {
+	if err := s.view.ReadCSRs(s.Context()); err != nil {
 		s.Fatal(err)
 	}
 	return fleet.Judge(testpki.Must(s.view.Nodes()), gates, time.Now())
@@ -185,11 +185,11 @@ func (s *site) wantRequests(want int) {
 	}
 }
 
-// renew returns a summary: the outcomes, the number of nodes without an order, and the error.
+// renew returns a summary: the outcomes, the number of nodes not asked, and the error.
 func (s *site) renew(ctx context.Context, unless fleet.CAs) string {
 	plan := testpki.Must(fleet.NewPlan(testpki.Must(s.view.Nodes()), unless, time.Now()))
 	outcomes := map[fleet.Outcome]int{}
-	left, err := s.view.Renew(ctx, plan, fleet.Pace{Rate: 1, Timeout: time.Minute}, func(r fleet.Result) { outcomes[r.Outcome]++ })
+	left, err := s.view.Renew(ctx, plan, fleet.RolloutLimits{Rate: 1, Timeout: time.Minute}, func(r fleet.Result) { outcomes[r.Outcome]++ })
 	return fmt.Sprint(outcomes, len(left), err)
 }
 
