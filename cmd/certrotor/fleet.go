@@ -113,7 +113,10 @@ func newFleetRenewCommand(a *app) *cobra.Command {
 
 It starts with one node and speeds up with each that succeeds. It stops early when
 renewals fail or come from the wrong CA. Interrupt it at any time: the same command
-carries on. An agent that is off renews when it returns.`,
+carries on. An agent that is off renews when it returns.
+
+The exit code is 0 if every node has renewed, 1 after a failure, and 2 if a node
+has not confirmed.`,
 		Example: `  certrotor fleet renew worker-1 worker-2
   certrotor fleet renew --all --unless-issued-by new-ca.crt --rate 20`,
 		RunE: func(cmd *cobra.Command, names []string) (err error) {
@@ -181,6 +184,8 @@ func (c *fleetRenewCommand) run(ctx context.Context, out io.Writer, log *slog.Lo
 		counts[fleet.Renewed], counts[fleet.Unconfirmed], counts[fleet.Failed]+counts[fleet.WrongCA], len(left))
 	if ctx.Err() != nil {
 		return fmt.Errorf("%w; the same command carries on", errInterrupted)
+	} else if errors.Is(err, fleet.ErrUnconfirmed) {
+		return exitCode(2)
 	}
 	return err
 }

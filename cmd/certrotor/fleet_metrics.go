@@ -1,17 +1,25 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/certrotor/certrotor/internal/fleet"
 	"github.com/certrotor/certrotor/internal/retry"
+	"github.com/certrotor/certrotor/internal/wallclock"
 )
 
-// investigationPeriod paces the exporter's lists of requests, and its probes.
-const investigationPeriod = 2 * time.Minute
+const (
+	// exportPeriod is the time between the exporter's lists of CSRs, and between its probes.
+	exportPeriod = 2 * time.Minute
+	// exportedCAs bounds the series of a metric with a label for the CA, which any node can make up.
+	exportedCAs = 16
+)
 
 // export serves the fleet's metrics until ctx ends.
 func (c *fleetStatusCommand) export(ctx context.Context) error {
@@ -23,7 +31,22 @@ func (c *fleetStatusCommand) export(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return runTasks(ctx, serve, c.keepInvestigating(view, investigationPeriod), func(ctx context.Context) error {
+	investigate := func(ctx context.Context) error {
+		for ctx.Err() == nil {
+			if changed := view.Changed(); view.Err() != nil {
+				select {
+				case <-ctx.Done():
+				case <-changed:
+				}
+				continue
+			}
+			c.runProbes(ctx, view)
+			c.readCSRs(ctx, view)
+			wallclock.Sleep(ctx, exportPeriod)
+		}
+		return nil
+	}
+	return runTasks(ctx, serve, investigate, func(ctx context.Context) error {
 		var fault retry.Fault
 		view.Follow(ctx, func() bool {
 			fault.Set(view.Err(), func() {
@@ -43,7 +66,7 @@ type fleetCollector struct {
 	gates fleet.Gates
 	descs []*prometheus.Desc
 
-	current, nodes, unmet, trusting, issuedBy, unhealthy, rotation, expiry *prometheus.Desc
+	current, nodes, unmet, trusting, issuedBy, unhealthy, condition, rotation, expiry *prometheus.Desc
 }
 
 func newFleetCollector(view *fleet.View, gates fleet.Gates) *fleetCollector {
@@ -58,6 +81,7 @@ func newFleetCollector(view *fleet.View, gates fleet.Gates) *fleetCollector {
 	c.trusting = gauge("trusting_nodes", "Nodes that trust the CA with this key ID.", "ca")
 	c.issuedBy = gauge("issued_nodes", "Nodes with a client or serving certificate from the CA with this key ID.", "ca")
 	c.unhealthy = gauge("node_unhealthy", "1 for each node that is not healthy.", "node", "state")
+	c.condition = gauge("node_condition", "1 for each condition of a node that does not hold.", "node", "type", "reason", "message")
 	c.rotation = gauge("node_rotation_timestamp_seconds", "The first deadline of a node's certificates.", "node")
 	c.expiry = gauge("node_expiry_timestamp_seconds", "The first expiry of a node's certificates.", "node")
 	return c
@@ -91,17 +115,26 @@ func (c *fleetCollector) Collect(out chan<- prometheus.Metric) {
 		report(c.unmet, int64(tally.Unmet))
 	}
 	for desc, counts := range map[*prometheus.Desc]map[string]int{c.trusting: tally.Trusting, c.issuedBy: tally.IssuedBy} {
-		for id, count := range counts {
-			report(desc, int64(count), id)
+		for _, id := range commonest(counts, exportedCAs) {
+			report(desc, int64(counts[id]), id)
 		}
 	}
 	for _, f := range findings {
 		if f.State != fleet.Healthy {
 			report(c.unhealthy, 1, f.Name, string(f.State))
 		}
+		for _, unmet := range f.Conditions {
+			report(c.condition, 1, f.Name, unmet.Type, unmet.Reason, unmet.Message)
+		}
 		if !f.NotAfter.IsZero() {
 			report(c.rotation, f.RotateAt.Unix(), f.Name)
 			report(c.expiry, f.NotAfter.Unix(), f.Name)
 		}
 	}
+}
+
+// commonest returns up to limit keys, those with the highest counts.
+func commonest(counts map[string]int, limit int) []string {
+	keys := slices.SortedFunc(maps.Keys(counts), func(a, b string) int { return cmp.Or(counts[b]-counts[a], cmp.Compare(a, b)) })
+	return keys[:min(len(keys), limit)]
 }

@@ -66,7 +66,7 @@ selected node is known to comply. A node with no report does not.`,
 	flags.String("trusts", "", "require that each node trusts every CA in this `file`")
 	flags.String("issued-by", "", "require that each node's client and serving certificates are from a CA in this `file`")
 	durationVar(flags, &c.wait, "wait", 0, "wait up to this long for the exit code to be 0")
-	flags.BoolVar(&c.probe, "probe", false, "read the serving certificate of each node without a report, by a handshake with its kubelet")
+	flags.BoolVar(&c.probe, "probe", false, "check the certificate that each kubelet serves, by a handshake")
 	c.monitor.register(flags)
 	return cmd
 }
@@ -92,9 +92,9 @@ func (c *fleetStatusCommand) run(ctx context.Context, out io.Writer) error {
 	defer stop()
 	if c.wait > 0 {
 		c.await(ctx, view, deadline)
-	}
-	if view.Err() == nil {
-		c.investigate(ctx, view)
+	} else if view.Err() == nil {
+		c.runProbes(ctx, view)
+		c.readCSRs(ctx, view)
 	}
 	findings, err := c.judge(view)
 	if ctx.Err() != nil {
@@ -115,44 +115,55 @@ func (c *fleetStatusCommand) run(ctx context.Context, out io.Writer) error {
 
 var errInterrupted = errors.New("interrupted")
 
+const (
+	// While it waits, the command looks up CSRs and probes at this period, and judges at most once in each judgePause.
+	waitingPeriod, judgePause = 10 * time.Second, 200 * time.Millisecond
+	// lastLookTime is how long after --wait the command may look up why nodes are stuck.
+	lastLookTime = time.Second
+)
+
 // await outlasts an API server that restarts, as one does in a rollover.
 func (c *fleetStatusCommand) await(ctx context.Context, view *fleet.View, deadline time.Time) {
-	ctx, cancel := context.WithDeadline(ctx, deadline)
+	waiting, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	// Without a gate, a probe or a request can decide the exit code.
-	if !c.gates.Any() {
-		defer background(ctx, c.log, c.keepInvestigating(view, 10*time.Second))()
-	}
-	for ctx.Err() == nil {
+	var nextLook time.Time
+	for first := true; first || wallclock.Sleep(waiting, judgePause); first = false {
+		changed := view.Changed()
+		if view.Err() == nil && !time.Now().Before(nextLook) {
+			c.runProbes(waiting, view)
+			// With a gate, no CSR decides the exit code.
+			if !c.gates.Any() {
+				c.readCSRs(waiting, view)
+			}
+			nextLook = time.Now().Add(waitingPeriod)
+		}
 		if findings, err := c.judge(view); err == nil && c.exitCode(findings) == 0 {
 			return
 		}
-		wallclock.Sleep(ctx, 200*time.Millisecond)
-	}
-}
-
-// investigate adds what the reports lack. They stand without it, so a failure is a warning.
-func (c *fleetStatusCommand) investigate(ctx context.Context, view *fleet.View) {
-	err := view.ReadCSRs(ctx)
-	if c.probe {
-		err = errors.Join(err, view.Probe(ctx))
-	}
-	if err != nil && ctx.Err() == nil {
-		c.log.Warn("going by the reports alone", "error", err)
-	}
-}
-
-func (c *fleetStatusCommand) keepInvestigating(view *fleet.View, period time.Duration) task {
-	return func(ctx context.Context) error {
-		for ctx.Err() == nil {
-			pause := time.Second
-			if view.Err() == nil {
-				c.investigate(ctx, view)
-				pause = period
-			}
-			wallclock.Sleep(ctx, pause)
+		select {
+		case <-waiting.Done():
+		case <-changed:
+		case <-time.After(time.Until(nextLook)):
 		}
-		return nil
+	}
+	c.runProbes(waiting, view) // It sends nothing now, but a node that was never probed must not pass.
+	ctx, cancel = context.WithTimeout(ctx, lastLookTime)
+	defer cancel()
+	if view.Err() == nil {
+		c.readCSRs(ctx, view)
+	}
+}
+
+func (c *fleetStatusCommand) runProbes(ctx context.Context, view *fleet.View) {
+	if c.probe {
+		view.Probe(ctx, slices.Concat(c.gates.Trusts, c.gates.IssuedBy))
+	}
+}
+
+// readCSRs adds what the reports lack. They stand without it, so a failure is a warning.
+func (c *fleetStatusCommand) readCSRs(ctx context.Context, view *fleet.View) {
+	if err := view.ReadCSRs(ctx); err != nil && ctx.Err() == nil {
+		c.log.Warn("going by the reports alone", "error", err)
 	}
 }
 

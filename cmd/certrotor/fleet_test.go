@@ -1,12 +1,20 @@
 package main
 
 import (
+	"encoding/json"
 	"fmt"
+	"net"
 	"regexp"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/fleet"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
@@ -47,5 +55,47 @@ func TestTheFleetsTableIsShortUnlessNodesFailAGate(t *testing.T) {
 		if code := (&fleetStatusCommand{gates: c.gates}).exitCode(findings); code != 3 {
 			t.Errorf("exit code %d", code)
 		}
+	}
+}
+
+func TestTheExporterShowsConditionsAndBoundsTheCAs(t *testing.T) {
+	cluster := fake.New(fake.Config{})
+	for node := range 3 {
+		report := fleet.Report{Version: 1, CAs: []string{"common"}, Conditions: []fleet.Condition{{Type: "IssuerValid", Reason: "CAExpiring", Message: "CN=ca ends"}}}
+		report.Certificates = []fleet.Certificate{{Name: fleet.Client, RotateAt: time.Now().Add(time.Hour), NotAfter: time.Now().Add(2 * time.Hour)}}
+		for i := range 300 {
+			report.CAs = append(report.CAs, fmt.Sprint(node, "-", i))
+		}
+		annotations := map[string]string{fleet.ReportAnnotation: string(testpki.Must(json.Marshal(report)))}
+		cluster.SetNode(&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("n", node), Annotations: annotations}})
+	}
+	server := cluster.Serve(testpki.Must(net.Listen("tcp", "127.0.0.1:0")))
+	defer server.Close()
+	view := testpki.Must(fleet.NewView(testpki.Must(clientcmd.RESTConfigFromKubeConfig(server.AdminKubeconfig())), ""))
+	view.Follow(t.Context(), func() bool { return false })
+	registry := prometheus.NewPedanticRegistry()
+	registry.MustRegister(newFleetCollector(view, fleet.Gates{}))
+	var text strings.Builder
+	for _, family := range testpki.Must(registry.Gather()) {
+		for _, metric := range family.GetMetric() {
+			text.WriteString(family.GetName())
+			for _, label := range metric.GetLabel() {
+				text.WriteString(" " + label.GetValue())
+			}
+			fmt.Fprintln(&text, " =", metric.GetGauge().GetValue())
+		}
+	}
+	for line, want := range map[string]int{
+		"fleet_trusting_nodes ": 16, "fleet_trusting_nodes common = 3": 1, "fleet_nodes degraded = 3": 1,
+		"fleet_node_condition CN=ca ends n1 CAExpiring IssuerValid = 1": 1,
+	} {
+		if got := strings.Count(text.String(), line); got != want {
+			t.Errorf("%q is there %d times in:\n%s", line, got, &text)
+		}
+	}
+	findings := fleet.Judge(testpki.Must(view.Nodes()), fleet.Gates{}, time.Now())
+	table := renderFleet(findings, false, false, time.Now())
+	if code := new(fleetStatusCommand).exitCode(findings); code != 2 || !regexp.MustCompile(`n1 +degraded .* CN=ca ends`).MatchString(table) {
+		t.Errorf("exit code %d:\n%s", code, table)
 	}
 }

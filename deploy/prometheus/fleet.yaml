@@ -14,6 +14,21 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "Nodes that are stuck or overdue: {{ $value }}. Run certrotor fleet status."
+  - alert: CertrotorFleetDegraded
+    expr: max without (instance, pod) (certrotor_fleet_nodes{state="degraded"}) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "Nodes that need attention: {{ $value }}. Run certrotor fleet status."
+  # The summary has one node's message, which names the CA.
+  - alert: CertrotorFleetCAExpiring
+    expr: count without (node) (max without (instance, pod, type, reason, message) (certrotor_fleet_node_condition{reason="CAExpiring"})) > 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: >-
+        Nodes whose signing CA is near its end: {{ $value }}.
+        {{ with query "certrotor_fleet_node_condition{reason='CAExpiring'}" }}{{ . | first | label "message" }}{{ end }}
   # The time from the deadline to the expiry scales with the lifetime, so this holds for hours and for years.
   - alert: CertrotorFleetNearExpiry
     expr: |

@@ -57,3 +57,22 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning}
       exp_annotations: {summary: The exporter cannot read the Nodes. Its /readyz has the cause.}
+- name: two replicas see a signing CA near its end
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_fleet_nodes{instance="a", state="degraded"}', values: 2x30}
+  - {series: 'certrotor_fleet_node_condition{instance="a", node="n1", type="IssuerValid", reason="CAExpiring", message="CN=ca ends"}', values: 1x30}
+  - {series: 'certrotor_fleet_node_condition{instance="b", node="n1", type="IssuerValid", reason="CAExpiring", message="CN=ca ends"}', values: 1x30}
+  - {series: 'certrotor_fleet_node_condition{instance="a", node="n2", type="KubeletReady", reason="NotReady", message="off"}', values: 1x30}
+  alert_rule_test:
+  - {eval_time: 14m, alertname: CertrotorFleetDegraded}
+  - eval_time: 16m
+    alertname: CertrotorFleetDegraded
+    exp_alerts:
+    - exp_labels: {state: degraded, severity: warning}
+      exp_annotations: {summary: "Nodes that need attention: 2. Run certrotor fleet status."}
+  - eval_time: 6m
+    alertname: CertrotorFleetCAExpiring
+    exp_alerts:
+    - exp_labels: {severity: critical}
+      exp_annotations: {summary: "Nodes whose signing CA is near its end: 1. CN=ca ends"}

@@ -2,13 +2,14 @@ package fleet
 
 import (
 	"cmp"
+	"crypto/x509"
 	"fmt"
 	"slices"
 	"sort"
 	"strings"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/manager"
 )
@@ -19,16 +20,26 @@ type Node struct {
 	// Report is nil if there is none that can be read, and NoReport says why.
 	Report   *Report `json:"report,omitempty"`
 	NoReport string  `json:"-"`
-	// Probed is the certificate that a node without a report serves.
+	// Probed is the certificate that its kubelet serves.
 	Probed *Certificate `json:"probed,omitempty"`
 	// CSRs are its latest ones, if they have no certificate.
 	CSRs []CSR `json:"requests,omitempty"`
 
-	renew renewRequest
+	renew    renewRequest
+	kubelet  kubelet
+	probeErr error
+	// notReady is set while the Node says that its kubelet is not ready.
+	notReady *Condition
 }
 
-func readNode(object *metav1.PartialObjectMetadata) Node {
-	n := Node{Name: object.Name, NoReport: "no report", renew: parseRenewRequest(object.Annotations[RenewAnnotation])}
+func readNode(object *corev1.Node) Node {
+	n := Node{Name: object.Name, NoReport: "no report", renew: parseRenewRequest(object.Annotations[RenewAnnotation]), kubelet: readKubelet(object)}
+	for _, c := range object.Status.Conditions {
+		// The node controller gives that reason to a Node that has never had a kubelet.
+		if c.Type == corev1.NodeReady && c.Status != corev1.ConditionTrue && c.Reason != "NodeStatusNeverUpdated" {
+			n.notReady = &Condition{Type: kubeletReady, Reason: "NotReady", Message: printable(strings.TrimSuffix("the Node is NotReady: "+c.Message, ": "))}
+		}
+	}
 	if text, found := object.Annotations[ReportAnnotation]; found {
 		var err error
 		if n.Report, err = parseReport(text); err != nil {
@@ -38,15 +49,20 @@ func readNode(object *metav1.PartialObjectMetadata) Node {
 	return n
 }
 
-// Certificates returns those of the report, or the probed one.
+// Certificates returns those of the report. One that the agent does not keep comes from the probe, or else from the kubelet's file.
 func (n Node) Certificates() []Certificate {
-	switch {
-	case n.Report != nil:
-		return n.Report.Certificates
-	case n.Probed != nil:
-		return []Certificate{*n.Probed}
+	r := cmp.Or(n.Report, new(Report))
+	all := slices.Clip(r.Certificates)
+	for _, c := range []*Certificate{n.Probed, r.Kubelet} {
+		if c != nil && !slices.ContainsFunc(all, func(other Certificate) bool { return other.Name == c.Name }) {
+			all = append(all, *c)
+		}
 	}
-	return nil
+	return all
+}
+
+func (r *Report) keeps(name string) bool {
+	return slices.ContainsFunc(r.Certificates, func(c Certificate) bool { return c.Name == name })
 }
 
 // A State is the worst that is true of a node.
@@ -54,15 +70,16 @@ type State string
 
 // The states.
 const (
-	Expired State = "expired"
-	Stuck   State = "stuck"
-	Overdue State = "overdue"
-	Silent  State = "silent"
-	Healthy State = "healthy"
+	Expired  State = "expired"
+	Stuck    State = "stuck"
+	Overdue  State = "overdue"
+	Degraded State = "degraded"
+	Silent   State = "silent"
+	Healthy  State = "healthy"
 )
 
 // States returns them all, worst first.
-func States() []State { return []State{Expired, Stuck, Overdue, Silent, Healthy} }
+func States() []State { return []State{Expired, Stuck, Overdue, Degraded, Silent, Healthy} }
 
 // overdueAfter allows for a rotation and its report.
 const overdueAfter = 10 * time.Second
@@ -81,6 +98,8 @@ type Finding struct {
 	Node
 	State State    `json:"state"`
 	Why   []string `json:"why,omitempty"`
+	// Conditions are the report's and the Node's that do not hold, with one for each type and reason.
+	Conditions []Condition `json:"conditions,omitempty"`
 	// Invalid means that a certificate is missing or has expired.
 	Invalid bool `json:"invalid,omitempty"`
 	// Unmet says why the node does not pass the gates.
@@ -92,13 +111,12 @@ type Finding struct {
 
 // Judge returns a Finding for each node, worst first.
 func Judge(nodes []Node, gates Gates, now time.Time) []Finding {
-	trusts, issuers, rank := gates.Trusts.keyIDs(), gates.IssuedBy.asIssuers(), States()
+	trusts, issuers, rank := gates.Trusts.longestLived(), gates.IssuedBy.asIssuers(), States()
 	findings := make([]Finding, len(nodes))
 	for i, n := range nodes {
 		findings[i] = judge(n, now)
-		findings[i].Unmet = n.unmet(trusts, issuers)
+		findings[i].Unmet = n.unmet(trusts, issuers, now)
 	}
-	// slices.SortFunc would add 25 KB to the binary for each type.
 	sort.Slice(findings, func(i, j int) bool {
 		a, b := &findings[i], &findings[j]
 		return cmp.Or(slices.Index(rank, a.State)-slices.Index(rank, b.State), len(b.Unmet)-len(a.Unmet), a.NotAfter.Compare(b.NotAfter), strings.Compare(a.Name, b.Name)) < 0
@@ -137,13 +155,40 @@ func judge(n Node, now time.Time) Finding {
 		note(Stuck, r.String())
 	}
 	switch {
-	case n.Report != nil && n.Report.Problem != "":
-		note(Stuck, n.Report.Problem)
+	case n.Report == nil && n.probeErr != nil:
+		note(Silent, n.NoReport+", and "+n.probeFailure())
 	case n.Report == nil && n.Probed == nil:
 		note(Silent, n.NoReport)
+	case n.probeErr != nil:
+		note(Degraded, n.probeFailure())
+	case n.Probed == nil || n.Report == nil || !n.Report.keeps(Serving):
+	// A kubelet may go on serving a certificate that the agent has replaced.
+	case !now.Before(n.Probed.NotAfter):
+		f.Invalid = true
+		note(Expired, "its kubelet serves a certificate that has expired")
+	case n.Probed.Problem != "":
+		note(Degraded, "its kubelet serves a wrong certificate: "+n.Probed.Problem)
+	}
+	r := cmp.Or(n.Report, new(Report))
+	if r.Problem != "" {
+		note(Stuck, r.Problem)
+	}
+	conditions := r.Conditions
+	if n.notReady != nil {
+		conditions = append([]Condition{*n.notReady}, conditions...)
+	}
+	for _, c := range conditions {
+		if !slices.ContainsFunc(f.Conditions, c.sameKind) {
+			f.Conditions = append(f.Conditions, c)
+			note(Degraded, c.String())
+		}
 	}
 	return f
 }
+
+func (n Node) probeFailure() string { return "the probe failed: " + printable(n.probeErr.Error()) }
+
+func (c Condition) String() string { return cmp.Or(c.Message, c.Type+" does not hold") }
 
 // why is empty unless the agent waits for something.
 func (c Certificate) why(now time.Time) string {
@@ -165,25 +210,68 @@ func earliest(a, b time.Time) time.Time {
 	return a
 }
 
-func (n Node) unmet(trusts, issuers []string) (unmet []string) {
-	if n.Report == nil {
-		if len(trusts)+len(issuers) > 0 {
-			return []string{"not known to comply"}
-		}
+func (n Node) unmet(trusts CAs, issuers []string, now time.Time) (unmet []string) {
+	switch {
+	case len(trusts)+len(issuers) == 0:
 		return nil
+	case n.Report == nil:
+		return []string{"not known to comply"}
+	case n.Report.isCloned():
+		return []string{"not known to comply, since its report is that of one clone"}
 	}
-	for _, id := range trusts {
-		if !slices.Contains(n.Report.CAs, id) {
-			unmet = append(unmet, "does not trust the CA "+id)
+	for _, ca := range trusts {
+		if why := n.Report.whyNotTrusting(ca, now); why != "" {
+			unmet = append(unmet, why)
 		}
 	}
-	if len(issuers) > 0 && !slices.ContainsFunc(n.Report.Certificates, Certificate.isNodes) {
-		unmet = append(unmet, "reports neither a client nor a serving certificate")
+	if len(issuers) > 0 {
+		unmet = append(unmet, n.whyNotIssuedBy(issuers, now)...)
 	}
-	for _, c := range n.Report.Certificates {
-		if len(issuers) > 0 && c.isNodes() && !c.issuedBy(issuers) {
-			unmet = append(unmet, fmt.Sprintf("has no %s certificate from that CA", c.Name))
+	return unmet
+}
+
+// endsSoon is how long a trusted CA must still last, or a tenth of its lifetime if that is less.
+const endsSoon = 7 * 24 * time.Hour
+
+func (r *Report) whyNotTrusting(ca *x509.Certificate, now time.Time) string {
+	id := KeyID(ca)
+	i := slices.Index(r.CAs, id)
+	if i < 0 {
+		return "does not trust the CA " + id
+	} else if i >= len(r.CAEnds) {
+		return "does not say when its copy of the CA " + id + " ends; upgrade its agent"
+	}
+	end := time.Unix(r.CAEnds[i], 0).UTC()
+	switch {
+	case end.Before(ca.NotAfter):
+		return fmt.Sprintf("its copy of the CA %s ends at %s, before the one in the file", id, end.Format(time.RFC3339))
+	case end.Sub(now) < min(endsSoon, ca.NotAfter.Sub(ca.NotBefore)/10):
+		return fmt.Sprintf("its copy of the CA %s ends too soon, at %s", id, end.Format(time.RFC3339))
+	}
+	return ""
+}
+
+// whyNotIssuedBy needs to know both certificates, whoever keeps them.
+func (n Node) whyNotIssuedBy(issuers []string, now time.Time) (unmet []string) {
+	known := n.Certificates()
+	for _, name := range []string{Client, Serving} {
+		switch i := slices.IndexFunc(known, func(c Certificate) bool { return c.Name == name }); {
+		case i < 0 && name == Serving:
+			unmet = append(unmet, "its serving certificate is unknown; use --probe")
+		case i < 0:
+			unmet = append(unmet, "its client certificate is unknown")
+		case !known[i].issuedBy(issuers) && n.Report.keeps(name):
+			unmet = append(unmet, "has no "+name+" certificate from that CA")
+		case !known[i].issuedBy(issuers):
+			unmet = append(unmet, "its kubelet keeps a "+name+" certificate from another CA")
 		}
+	}
+	switch {
+	case len(unmet) > 0:
+	case n.probeErr != nil || n.Probed != nil && (n.Probed.Problem != "" || !n.Probed.issuedBy(issuers) || !now.Before(n.Probed.NotAfter)):
+		return []string{"the probe does not show a valid serving certificate from that CA"}
+	case slices.ContainsFunc(n.Report.Conditions, func(c Condition) bool { return c.Blocking }):
+		return []string{"its programs may still have older certificates"}
 	}
 	return unmet
 }

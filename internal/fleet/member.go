@@ -19,11 +19,11 @@ import (
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
-	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/truststatus"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/node"
+	"github.com/certrotor/certrotor/store"
 )
 
 // MemberConfig is an agent's side of the fleet. Node, Dir and Logger are required.
@@ -57,16 +57,23 @@ type CASource interface {
 type Member struct {
 	MemberConfig
 	// atStart has the serial numbers from before the node could learn of a renew request.
-	atStart        map[string]string
-	progress       latest.Value[progress]
-	caFaultChanged latest.Wakeup
+	atStart  map[string]string
+	progress latest.Value[progress]
+	polled   latest.Value[polled]
+	changed  latest.Value[time.Time]
+	// reporter is nil without Report.
+	reporter *reporter
 }
 
 // NewMember must be called before the node runs.
 func NewMember(config MemberConfig) *Member {
-	m := &Member{MemberConfig: config, caFaultChanged: latest.NewWakeup()}
+	m := &Member{MemberConfig: config}
 	m.atStart = m.serials()
 	m.progress.Store(m.loadProgress())
+	m.polled.Store(&polled{kubeletPEM: m.readKubelet()})
+	if config.Report {
+		m.reporter = newReporter(m)
+	}
 	return m
 }
 
@@ -75,10 +82,12 @@ func (m *Member) Run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	if m.CAs != nil {
 		group.Go(func() error { return m.offerCAs(ctx) })
-		group.Go(func() error { return m.pollCAErr(ctx) })
 	}
 	if m.Report {
-		group.Go(func() error { return m.keepReport(ctx) })
+		group.Go(func() error { return m.reporter.run(ctx) })
+	}
+	if m.Report || m.CAs != nil {
+		group.Go(func() error { m.poll(ctx); return nil })
 	}
 	m.followRenewRequests(ctx)
 	return group.Wait()
@@ -94,6 +103,7 @@ func (m *Member) offerCAs(ctx context.Context) error {
 			if err := m.Node.SetCAs(bundle); err != nil {
 				return err
 			}
+			m.noteChange()
 		}
 		select {
 		case <-ctx.Done():
@@ -103,14 +113,45 @@ func (m *Member) offerCAs(ctx context.Context) error {
 	return nil
 }
 
-// pollCAErr stands in for a channel, which a source's faults do not have.
-func (m *Member) pollCAErr(ctx context.Context) error {
-	var fault retry.Fault
-	for ctx.Err() == nil {
-		wallclock.Sleep(ctx, 2*time.Second)
-		fault.Set(m.CAErr(), m.caFaultChanged.Send)
+// Changed returns a channel that is closed when [Member.Unfinished] or [Member.CAErr] may next have changed.
+func (m *Member) Changed() <-chan struct{} { return m.changed.Changed() }
+
+func (m *Member) noteChange() { m.changed.Store(new(time.Now())) }
+
+// polled is what no channel announces: the kubelet's file, and the faults of the CAs' sources.
+type polled struct{ kubeletPEM, caErr string }
+
+func (m *Member) poll(ctx context.Context) {
+	const pollPeriod = 2 * time.Second
+	for wallclock.Sleep(ctx, pollPeriod) {
+		if now := (polled{m.readKubelet(), fmt.Sprint(m.CAErr())}); now != *m.polled.Load() {
+			m.polled.Store(&now)
+			m.noteChange()
+		}
 	}
-	return nil
+}
+
+// kubelets names the certificate that the agent leaves to the kubelet, if there is one.
+func (m *Member) kubelets() (name, prefix string) {
+	switch {
+	case m.Node.Serving() == nil:
+		return Serving, node.ServingPrefix
+	case m.Node.Client() == nil:
+		return Client, node.ClientPrefix
+	}
+	return "", ""
+}
+
+// readKubelet returns that certificate's chain without its key, or nothing.
+func (m *Member) readKubelet() (chainPEM string) {
+	if _, prefix := m.kubelets(); m.Report && prefix != "" {
+		data, _ := pemfile.ReadFile(store.Config{Dir: m.Dir, Prefix: prefix}.CurrentPath())
+		contents, _ := pemfile.ParseBundle(data)
+		for _, cert := range contents.Certificates {
+			chainPEM += string(pemfile.EncodeCertificates(cert.Raw))
+		}
+	}
+	return chainPEM
 }
 
 // CAErr says why the node does not follow its sources of CAs.
@@ -121,13 +162,17 @@ func (m *Member) CAErr() error {
 	problems := []error{m.Node.Status().CAErr}
 	for _, source := range m.CAs.Status().Sources {
 		if source.Err != nil {
-			problems = append(problems, fmt.Errorf("the CAs from %s: %w", source.Name, source.Err))
+			problems = append(problems, sourceError(source))
 		}
 	}
 	return errors.Join(problems...)
 }
 
-// Unfinished returns what a run that is about to end should wait for.
+func sourceError(source truststatus.EndpointStatus) error {
+	return fmt.Errorf("the CAs from %s: %w", source.Name, source.Err)
+}
+
+// Unfinished returns what a run that is about to end should wait for. It does not call Conditions, which may call it.
 func (m *Member) Unfinished() error {
 	var offered pemfile.Contents
 	if m.CAs != nil {
@@ -142,7 +187,7 @@ func (m *Member) Unfinished() error {
 	case object == nil:
 	case taken.isBehind(object) || len(taken.remaining(m.serials())) > 0:
 		return errors.New("a renew request has not been carried out")
-	case m.Report && object.Annotations[ReportAnnotation] != m.report().encode():
+	case m.Report && !m.reporter.isCurrent(object.Annotations[ReportAnnotation]):
 		return errors.New("the report has not been written")
 	}
 	return nil
@@ -232,6 +277,7 @@ func (m *Member) followRenewRequests(ctx context.Context) {
 	)
 	for ctx.Err() == nil {
 		objectChanged, clientChanged, servingChanged := m.Node.ObjectChanged(), statusChanged(m.Node.Client()), statusChanged(m.Node.Serving())
+		nodeChanged := m.Node.StatusChanged()
 		if object := m.Node.Object(); object != nil {
 			if m.progress.Load().isBehind(object) {
 				m.accept(parseRenewRequest(object.Annotations[RenewAnnotation]), held)
@@ -248,8 +294,10 @@ func (m *Member) followRenewRequests(ctx context.Context) {
 			asked[Client] = true
 			m.Node.Client().Renew()
 		}
+		m.noteChange()
 		select {
 		case <-ctx.Done():
+		case <-nodeChanged:
 		case <-objectChanged:
 		case <-clientChanged:
 		case <-servingChanged:
@@ -263,7 +311,7 @@ func (m *Member) followRenewRequests(ctx context.Context) {
 func (m *Member) accept(o renewRequest, held map[string]string) {
 	p, cas := &progress{Version: version, ID: o.ID, Retire: map[string]string{}}, m.trusted()
 	for name, each := range m.managers() {
-		if held[name] != "" && !describe(name, each, cas).issuedBy(o.UnlessIssuedBy) {
+		if held[name] != "" && !(Certificate{IssuerKeys: issuerKeysOf(each.Status().Certificate, each.Current(), cas)}).issuedBy(o.UnlessIssuedBy) {
 			p.Retire[name] = held[name]
 		}
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/fleet"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
+	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
 func TestARolloverTakesOneRequestForEachCertificate(t *testing.T) {
@@ -81,7 +82,7 @@ func TestNodesThatFallSilentStopTheRun(t *testing.T) {
 			h.stop()
 		}
 		s.wantRenew(nil, "map[unconfirmed:3] 2 the nodes do not answer")
-		s.wantRenew(nil, "map[unconfirmed:5] 0 <nil>")
+		s.wantRenew(nil, "map[unconfirmed:5] 0 some nodes have not confirmed")
 	})
 }
 
@@ -105,7 +106,7 @@ func TestAnAgentThatWasOffActsOnceWhenItReturns(t *testing.T) {
 		onSite(t, 1, func(s *site) {
 			h := s.hosts[0]
 			h.stop()
-			s.wantRenew(nil, "map[unconfirmed:1] 0 <nil>")
+			s.wantRenew(nil, "map[unconfirmed:1] 0 some nodes have not confirmed")
 			s.pass(away)
 			for range 2 {
 				h.boot()
@@ -121,7 +122,7 @@ func TestAnAgentWithoutReportsObeysToo(t *testing.T) {
 		h := s.addHost()
 		h.silent = true
 		h.boot()
-		s.wantRenew(s.switchCA(), "map[unconfirmed:1] 0 <nil>")
+		s.wantRenew(s.switchCA(), "map[unconfirmed:1] 0 some nodes have not confirmed")
 		s.pass(time.Minute)
 		s.wantRequests(4)
 	})
@@ -167,5 +168,19 @@ func TestAWipedHostDoesNotRepeatAnOldRenewRequest(t *testing.T) {
 		h.boot()
 		s.pass(time.Minute)
 		s.wantRequests(6)
+	})
+}
+
+func TestTheKubeletsOwnCertificateIsNotTheAgentsToRenew(t *testing.T) {
+	onSite(t, 0, func(s *site) {
+		h := s.addHost()
+		h.noServing = true
+		h.writeKubeletFile("kubelet-server", testpki.NewCA("old").Leaf())
+		h.boot()
+		s.pass(time.Minute)
+		next := s.switchCA()
+		s.wantRenew(next, "map[renewed:1] 0 <nil>")
+		s.wantRenew(next, "map[] 0 <nil>")
+		s.wantShut(fleet.Gates{IssuedBy: next}, "its kubelet keeps a serving certificate from another CA")
 	})
 }

@@ -16,6 +16,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/manager"
 )
 
@@ -36,20 +37,54 @@ const (
 	// maxSize bounds an annotation, and maxText each text in it, in bytes.
 	maxSize = 4096
 	maxText = 300
-	maxCAs  = 64
+	// A report has at most this many CAs and conditions, and a condition's type and reason at most maxWord bytes.
+	maxCAs        = 64
+	maxConditions = 4
+	maxWord       = 40
 )
 
 // A Report is a node's own word on its certificates.
 type Report struct {
-	Version      int           `json:"v"`
+	Version int `json:"v"`
+	// Agent differs between two machines, so that even exact clones do not write the same report.
+	Agent        string        `json:"agent,omitempty"`
 	Certificates []Certificate `json:"certificates"`
+	// Kubelet is the client or serving certificate that the agent does not keep, from the kubelet's file.
+	Kubelet *Certificate `json:"kubelet,omitempty"`
 	// CAs has the [KeyID] of each CA that the node verifies the API server with.
 	CAs []string `json:"cas,omitempty"`
+	// CAEnds has the Unix time at which the node's longest-lived copy of each of them ends.
+	CAEnds []int64 `json:"caEnds,omitempty"`
+	// Conditions are the agent's that do not hold, the gravest first.
+	Conditions []Condition `json:"conditions,omitempty"`
 	// Problem is a fault outside the certificates, such as a refused CA bundle.
 	Problem string `json:"problem,omitempty"`
 	// RenewID is the ID of the latest renew request that the agent has seen. Renewing is true until that is carried out.
 	RenewID  string `json:"order,omitempty"`
 	Renewing bool   `json:"renewing,omitempty"`
+}
+
+// A Condition is something that must hold for a node, and does not.
+type Condition struct {
+	Type    string `json:"type"`
+	Reason  string `json:"reason,omitempty"`
+	Message string `json:"message,omitempty"`
+	// Blocking means that the host's programs may not have the certificates that the report describes.
+	Blocking bool `json:"blocking,omitempty"`
+}
+
+// The types of the conditions that this package adds to the agent's.
+const (
+	soleAgent    = "SoleAgent"
+	kubeletReady = "KubeletReady"
+)
+
+func (c Condition) sameKind(other Condition) bool {
+	return c.Type == other.Type && c.Reason == other.Reason
+}
+
+func (r *Report) isCloned() bool {
+	return slices.ContainsFunc(r.Conditions, func(c Condition) bool { return c.Type == soleAgent })
 }
 
 // A Certificate has no dates and no issuer while the node has none.
@@ -69,19 +104,27 @@ type Certificate struct {
 	Since   time.Time `json:"since,omitzero"`
 }
 
-// encode leaves out the last certificates of a report that would be too long.
+// encode fits a report into maxSize. It gives up the last of the further certificates, then the last
+// CAs, and then the ends of the texts. It changes what r points to.
 func (r Report) encode() string {
-	r.Version, r.CAs = version, r.CAs[:min(len(r.CAs), maxCAs)]
-	r.makePrintable()
-	for {
+	const fewestCAs = 16
+	r.Version = version
+	for textSize := maxText; ; {
+		r.limit(textSize)
 		var text strings.Builder
 		encoder := json.NewEncoder(&text)
 		encoder.SetEscapeHTML(false)
 		_ = encoder.Encode(r)
-		if text.Len() <= maxSize || len(r.Certificates) == 0 {
+		switch last := len(r.Certificates) - 1; {
+		case text.Len() <= maxSize || textSize < 10:
 			return strings.TrimSpace(text.String())
+		case last > 0 && !r.Certificates[last].isNodes():
+			r.Certificates = r.Certificates[:last]
+		case len(r.CAs) > fewestCAs:
+			r.CAs = r.CAs[:len(r.CAs)-1]
+		default:
+			textSize /= 2
 		}
-		r.Certificates = r.Certificates[:len(r.Certificates)-1]
 	}
 }
 
@@ -94,7 +137,7 @@ func parseReport(text string) (*Report, error) {
 	if _, err := json.Marshal(r); err != nil {
 		return nil, errors.New("it has an impossible date")
 	}
-	r.makePrintable()
+	r.limit(maxText)
 	for i, c := range r.Certificates {
 		if slices.ContainsFunc(r.Certificates[:i], func(other Certificate) bool { return other.Name == c.Name }) {
 			return nil, errors.New("it has one certificate twice")
@@ -121,34 +164,48 @@ func decode[T Report | renewRequest](text string, into *T) error {
 	return nil
 }
 
-func (r *Report) makePrintable() {
-	texts := []*string{&r.Problem, &r.RenewID}
-	addAll := func(list []string) {
-		for i := range list {
-			texts = append(texts, &list[i])
-		}
+// limit cuts the lists to their limits and the prose to textSize, and makes every text printable.
+func (r *Report) limit(textSize int) {
+	r.CAs = r.CAs[:min(len(r.CAs), maxCAs)]
+	r.CAEnds = r.CAEnds[:min(len(r.CAEnds), len(r.CAs))]
+	r.Conditions = r.Conditions[:min(len(r.Conditions), maxConditions)]
+	r.Agent, r.Problem, r.RenewID = cut(r.Agent, maxWord), cut(r.Problem, textSize), printable(r.RenewID)
+	for i, id := range r.CAs {
+		r.CAs[i] = printable(id)
 	}
-	addAll(r.CAs)
+	for i, c := range r.Conditions {
+		r.Conditions[i] = Condition{cut(c.Type, maxWord), cut(c.Reason, maxWord), cut(c.Message, textSize), c.Blocking}
+	}
 	for i := range r.Certificates {
-		c := &r.Certificates[i]
-		texts = append(texts, &c.Name, &c.Issuer, (*string)(&c.State), (*string)(&c.Cause), &c.Problem, &c.Request)
-		addAll(c.IssuerKeys)
+		r.Certificates[i].limit(textSize)
 	}
-	for _, text := range texts {
+	if r.Kubelet != nil {
+		r.Kubelet.limit(textSize)
+	}
+}
+
+func (c *Certificate) limit(textSize int) {
+	c.Issuer, c.Problem = cut(c.Issuer, textSize), cut(c.Problem, textSize)
+	for _, text := range []*string{&c.Name, (*string)(&c.State), (*string)(&c.Cause), &c.Request} {
 		*text = printable(*text)
+	}
+	for i, key := range c.IssuerKeys {
+		c.IssuerKeys[i] = printable(key)
 	}
 }
 
 // printable makes text short, and unable to steer a terminal.
-func printable(text string) string {
+func printable(text string) string { return cut(text, maxText) }
+
+func cut(text string, size int) string {
 	text = strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {
 			return r
 		}
 		return ' '
 	}, text)
-	if len(text) > maxText {
-		return strings.ToValidUTF8(text[:maxText-3], "") + "..."
+	if len(text) > size {
+		return strings.ToValidUTF8(text[:size-3], "") + "..."
 	}
 	return text
 }
@@ -205,20 +262,36 @@ func issuerKeys(leaf *x509.Certificate, known []*x509.Certificate) (keys []strin
 	return keys
 }
 
-// CAs are the certificates of a file that the operator names.
+// describeChain describes a certificate that a kubelet keeps. Its leaf comes first.
+func describeChain(name string, certs []*x509.Certificate, cas CAs) *Certificate {
+	leaf := chain.Effective(certs[0], certs[1:])
+	return &Certificate{
+		Name: name, NotAfter: leaf.NotAfter.UTC(), Issuer: printable(leaf.Issuer.String()), IssuerKeys: issuerKeys(leaf, slices.Concat(cas, certs[1:])),
+		// A kubelet rotates with a tenth of the lifetime left, at the latest.
+		RotateAt: leaf.NotAfter.Add(-max(0, leaf.NotAfter.Sub(leaf.NotBefore)) / 10).UTC().Truncate(time.Second),
+	}
+}
+
+// CAs are the certificates of a bundle.
 type CAs []*x509.Certificate
 
-func (cas CAs) keyIDs() (ids []string) {
+// longestLived returns one copy of each key: the one that ends last.
+func (cas CAs) longestLived() (distinct CAs) {
+	place := map[string]int{}
 	for _, ca := range cas {
-		ids = append(ids, KeyID(ca))
+		if i, seen := place[KeyID(ca)]; !seen {
+			place[KeyID(ca)], distinct = len(distinct), append(distinct, ca)
+		} else if ca.NotAfter.After(distinct[i].NotAfter) {
+			distinct[i] = ca
+		}
 	}
-	return ids
+	return distinct
 }
 
 // asIssuers returns each form in which the CAs can appear among IssuerKeys.
-func (cas CAs) asIssuers() []string {
-	ids := cas.keyIDs()
+func (cas CAs) asIssuers() (ids []string) {
 	for _, ca := range cas {
+		ids = append(ids, KeyID(ca))
 		if len(ca.SubjectKeyId) > 0 {
 			ids = append(ids, declaredID(ca.SubjectKeyId))
 		}

@@ -3,16 +3,33 @@ package fleet
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
+	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
 	"slices"
 	"sort"
+	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/util/flowcontrol"
 
+	"github.com/certrotor/certrotor/health"
+	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/manager"
@@ -23,7 +40,43 @@ const (
 	settleTime, settleRounds = 500 * time.Millisecond, 6
 	// After writeBurst writes there is one for each writeInterval.
 	writeBurst, writeInterval = 6, 10 * time.Second
+	// Clones that know of each other write in turns of cloneTurn. One forgets the other after cloneMemory.
+	cloneTurn, cloneMemory = 30 * time.Second, 90 * time.Second
+	// maxOthers is more further certificates than fit into a report.
+	maxOthers = 32
 )
+
+// A reporter keeps a Member's report on its Node.
+type reporter struct {
+	*Member
+	agentID string
+	draft   atomic.Pointer[draft]
+
+	// mu guards what a report remembers, to say the same while the API server is away.
+	mu           sync.Mutex
+	certificates map[*manager.Manager]described
+	caFaults     map[string]error
+
+	// The rest belongs to run. own has the latest reports that were not another agent's.
+	own       []string
+	lastSeen  *string
+	rivalSeen time.Time
+}
+
+// A draft is a report that stands until one of its channels is closed.
+type draft struct {
+	text       string
+	conditions []Condition
+	changed    struct{ node, progress, client, serving, others, polled <-chan struct{} }
+}
+
+func newReporter(m *Member) *reporter {
+	// A restart of the agent keeps its ID, and so costs no write.
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	host, _ := os.Hostname()
+	dir, _ := filepath.Abs(m.Dir)
+	return &reporter{Member: m, agentID: fmt.Sprintf("%.4x", sha256.Sum256([]byte(cmp.Or(string(boot), host)+dir))), caFaults: map[string]error{}}
+}
 
 // A write is the latest report that went out, and the Node as it was before.
 type write struct {
@@ -39,8 +92,8 @@ func (w write) isOutdated(object *corev1.Node, text string) bool {
 	return object != nil && text != object.Annotations[ReportAnnotation]
 }
 
-func (m *Member) keepReport(ctx context.Context) error {
-	_, nodes, err := connect(m.Node.RESTConfig())
+func (r *reporter) run(ctx context.Context) error {
+	conn, err := kube.Connect(r.Node.RESTConfig())
 	if err != nil {
 		return err
 	}
@@ -51,35 +104,23 @@ func (m *Member) keepReport(ctx context.Context) error {
 		last     write
 	)
 	for ctx.Err() == nil {
-		objectChanged, nodeChanged, progressChanged := m.Node.ObjectChanged(), m.Node.StatusChanged(), m.progress.Changed()
-		clientChanged, servingChanged := statusChanged(m.Node.Client()), statusChanged(m.Node.Serving())
-		var othersChanged <-chan struct{}
-		if m.Others != nil {
-			othersChanged = m.OthersChanged()
-		}
-		if !last.isOutdated(m.Node.Object(), m.report().encode()) {
-			select {
-			case <-ctx.Done():
-			case <-objectChanged:
-			case <-nodeChanged:
-			case <-progressChanged:
-			case <-clientChanged:
-			case <-servingChanged:
-			case <-othersChanged:
-			case <-m.caFaultChanged:
-			}
+		if d := r.settle(ctx); !last.isOutdated(r.Node.Object(), d.text) {
+			r.awaitChange(ctx, d, last)
 			continue
 		}
-		m.settle(ctx)
+		if wait := r.untilTurn(); wait > 0 {
+			wallclock.Sleep(ctx, wait)
+		}
 		_ = limiter.Wait(ctx)
-		next := write{m.report().encode(), m.Node.Object()}
-		if !last.isOutdated(next.before, next.text) {
+		next := write{r.redraft().text, r.Node.Object()}
+		if ctx.Err() != nil || !last.isOutdated(next.before, next.text) {
 			continue
 		}
-		err := annotate(ctx, nodes, next.before.Name, ReportAnnotation, next.text)
+		r.noteOwn(next.text) // A write that fails may still have landed.
+		err := annotate(ctx, conn, next.before.Name, ReportAnnotation, next.text)
 		fault.Set(err, func() {
 			if err != nil && ctx.Err() == nil {
-				m.Logger.Warn("cannot write the report on the Node; will try again", "error", err)
+				r.Logger.Warn("cannot write the report on the Node; will try again", "error", err)
 			}
 		})
 		if err != nil {
@@ -92,54 +133,268 @@ func (m *Member) keepReport(ctx context.Context) error {
 	return nil
 }
 
-// settle returns once the report has stopped changing, or has changed for too long.
-func (m *Member) settle(ctx context.Context) {
-	text := m.report().encode()
-	for round, previous := 0, ""; text != previous && round < settleRounds; round++ {
+// settle returns a draft once it has stopped changing, or has changed for too long.
+// It also bounds the work: however many entries change, each draft is followed by a pause.
+func (r *reporter) settle(ctx context.Context) *draft {
+	d := r.redraft()
+	for round, previous := 0, ""; d.text != previous && round < settleRounds; round++ {
 		wallclock.Sleep(ctx, settleTime)
-		previous, text = text, m.report().encode()
+		previous, d = d.text, r.redraft()
+	}
+	return d
+}
+
+// awaitChange returns when the Node may need another report. A heartbeat costs it one comparison.
+func (r *reporter) awaitChange(ctx context.Context, d *draft, last write) {
+	var rivalForgotten <-chan time.Time
+	if !r.rivalSeen.IsZero() {
+		rivalForgotten = time.After(cloneMemory - time.Since(r.rivalSeen))
+	}
+	for {
+		objectChanged := r.Node.ObjectChanged()
+		if last.isOutdated(r.Node.Object(), d.text) {
+			return
+		}
+		select {
+		case <-objectChanged:
+			continue
+		case <-ctx.Done():
+		case <-rivalForgotten:
+		case <-d.changed.node:
+		case <-d.changed.progress:
+		case <-d.changed.client:
+		case <-d.changed.serving:
+		case <-d.changed.others:
+		case <-d.changed.polled:
+		}
+		return
 	}
 }
 
-func (m *Member) report() Report {
-	cas, taken := m.trusted(), m.progress.Load()
-	// The newest come first, since a very long list is cut.
-	slices.SortStableFunc(cas, func(a, b *x509.Certificate) int { return b.NotBefore.Compare(a.NotBefore) })
-	r := Report{CAs: cas.keyIDs(), RenewID: taken.ID, Renewing: len(taken.remaining(m.serials())) > 0}
-	kubeconfigErr := m.Node.Status().KubeconfigErr
-	if kubeconfigErr != nil {
-		r.CAs = nil // The kubeconfig's readers may lack them, so no gate must open.
+func (r *reporter) redraft() *draft {
+	d := new(draft)
+	d.changed.node, d.changed.progress, d.changed.polled = r.Node.StatusChanged(), r.progress.Changed(), r.polled.Changed()
+	d.changed.client, d.changed.serving = statusChanged(r.Node.Client()), statusChanged(r.Node.Serving())
+	if r.OthersChanged != nil {
+		d.changed.others = r.OthersChanged()
 	}
-	if err := errors.Join(m.CAErr(), kubeconfigErr); err != nil {
-		r.Problem = err.Error()
+	if r.hasRival() {
+		d.conditions = []Condition{{soleAgent, "Cloned", "two agents write this Node's report; give each machine a name of its own", true}}
 	}
-	r.Certificates = describeAll(m.managers(), cas)
-	if m.Others != nil {
-		r.Certificates = append(r.Certificates, slices.DeleteFunc(describeAll(m.Others(), cas), Certificate.isNodes)...)
+	if r.Conditions != nil {
+		d.conditions = append(d.conditions, summarize(r.Conditions())...)
 	}
-	return r
+	d.text = r.report(d.conditions).encode()
+	if previous := r.draft.Swap(d); previous == nil || previous.text != d.text {
+		r.noteChange()
+	}
+	return d
 }
 
-// describeAll puts first the certificates that are in trouble, and then those that expire first.
-func describeAll(managers map[string]*manager.Manager, cas CAs) (all []Certificate) {
-	for name, each := range managers {
-		all = append(all, describe(name, each, cas))
+// isCurrent reports whether text is the report that would be written now, given the latest draft's conditions.
+func (r *reporter) isCurrent(text string) bool {
+	d := r.draft.Load()
+	return d != nil && d.text == text && r.report(d.conditions).encode() == text
+}
+
+func (r *reporter) noteOwn(text string) {
+	if !slices.Contains(r.own, text) {
+		r.own = append(r.own[max(0, len(r.own)-2*writeBurst):], text)
 	}
+}
+
+// hasRival reports whether another agent has lately written the report. The one that was there at the start does not count.
+func (r *reporter) hasRival() bool {
+	if time.Since(r.rivalSeen) >= cloneMemory {
+		r.rivalSeen = time.Time{}
+	}
+	if object := r.Node.Object(); object != nil {
+		text := object.Annotations[ReportAnnotation]
+		if r.lastSeen != nil && text != *r.lastSeen && !slices.Contains(r.own, text) {
+			if _, err := parseReport(text); err == nil {
+				if r.rivalSeen.IsZero() {
+					r.Logger.Warn("another agent writes this Node's report; give each machine a name of its own")
+				}
+				r.rivalSeen = time.Now()
+			}
+		}
+		r.lastSeen = &text
+	}
+	return !r.rivalSeen.IsZero()
+}
+
+// untilTurn is how long to leave a rival's report standing, which is only if it tells of the clones too.
+func (r *reporter) untilTurn() time.Duration {
+	if r.rivalSeen.IsZero() {
+		return 0
+	}
+	if standing, err := parseReport(*r.lastSeen); err != nil || !standing.isCloned() {
+		return 0
+	}
+	return cloneTurn - time.Since(r.rivalSeen)
+}
+
+// summarize returns the lasting conditions that do not hold, the gravest first, with one for each type and reason.
+func summarize(all health.Conditions) (summary []Condition) {
+	unmet := slices.DeleteFunc(all.Unmet(health.Attention), func(c health.Condition) bool { return c.Passing })
+	sort.Slice(unmet, func(i, j int) bool {
+		a, b := &unmet[i], &unmet[j]
+		return cmp.Or(cmp.Compare(b.Blocks, a.Blocks), cmp.Compare(a.Type, b.Type), cmp.Compare(a.Reason, b.Reason), cmp.Compare(a.Message, b.Message)) < 0
+	})
+	var more [maxConditions]int
+	for _, c := range unmet {
+		next := Condition{c.Type, c.Reason, c.String(), c.Blocks >= health.Completion}
+		if i := slices.IndexFunc(summary, next.sameKind); i >= 0 {
+			more[i]++
+		} else if len(summary) < maxConditions {
+			summary = append(summary, next)
+		}
+	}
+	for i := range summary {
+		if more[i] > 0 {
+			suffix := fmt.Sprintf(" (and %d more)", more[i])
+			summary[i].Message = cut(summary[i].Message, maxText-len(suffix)) + suffix
+		}
+	}
+	return summary
+}
+
+func (r *reporter) report(conditions []Condition) Report {
+	cas, taken := r.trusted(), r.progress.Load()
+	report := Report{Agent: r.agentID, Conditions: slices.Clone(conditions), RenewID: taken.ID, Renewing: len(taken.remaining(r.serials())) > 0}
+	kubeconfigErr := r.Node.Status().KubeconfigErr
+	// If the kubeconfig cannot be written its readers may lack the CAs, so no gate must open.
+	if kubeconfigErr == nil {
+		// The newest come first, since a very long list is cut.
+		distinct := cas.longestLived()
+		slices.SortStableFunc(distinct, func(a, b *x509.Certificate) int { return b.NotBefore.Compare(a.NotBefore) })
+		for _, ca := range distinct {
+			report.CAs, report.CAEnds = append(report.CAs, KeyID(ca)), append(report.CAEnds, ca.NotAfter.Unix())
+		}
+	}
+	if err := errors.Join(r.lastingCAErr(), kubeconfigErr); err != nil {
+		report.Problem = err.Error()
+	}
+	if contents, err := pemfile.ParseBundle([]byte(r.polled.Load().kubeletPEM)); err == nil {
+		name, _ := r.kubelets()
+		report.Kubelet = describeChain(name, contents.Certificates, cas)
+	}
+	report.Certificates = r.describeAll(cas)
+	return report
+}
+
+// lastingCAErr is [Member.CAErr] as it was before any passing error.
+func (r *reporter) lastingCAErr() error {
+	if r.CAs == nil {
+		return nil
+	}
+	adoptionErr, sources := r.Node.Status().CAErr, r.CAs.Status().Sources
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !isPassing(adoptionErr) {
+		r.caFaults[""] = adoptionErr
+	}
+	faults := []error{r.caFaults[""]}
+	for _, source := range sources {
+		switch unread := source.Failures == 0 && source.GoodAt.IsZero(); {
+		case source.Err == nil:
+			delete(r.caFaults, source.Name)
+		// A source has the credentials that write the report, so a 401 has passed by the time that one can be written.
+		case !unread && !isPassing(source.Err) && !apierrors.IsUnauthorized(source.Err):
+			r.caFaults[source.Name] = sourceError(source)
+		}
+		faults = append(faults, r.caFaults[source.Name])
+	}
+	return errors.Join(faults...)
+}
+
+// isPassing reports whether err says that the API server is busy or away. If reports told of that, each
+// outage would end with a write from every node.
+func isPassing(err error) bool {
+	var status apierrors.APIStatus
+	switch {
+	case err == nil || errors.As(err, new(*tls.CertificateVerificationError)) || errors.As(err, new(*fs.PathError)):
+		return false
+	case errors.As(err, &status):
+		code := status.Status().Code
+		return code >= http.StatusInternalServerError || code == http.StatusTooManyRequests || code == http.StatusRequestTimeout || code == http.StatusGone
+	}
+	// A connection that breaks within an answer gives errors without a type.
+	return errors.As(err, new(*url.Error)) || errors.As(err, new(*net.OpError)) || errors.Is(err, io.ErrUnexpectedEOF) ||
+		slices.ContainsFunc([]string{"http2: ", "stream error: ", "reading response body", "went silent"}, func(text string) bool {
+			return strings.Contains(err.Error(), text)
+		})
+}
+
+// described is a manager's certificate, but for its issuer, which is costly to find.
+type described struct {
+	Certificate
+	leaf *x509.Certificate
+	pair *tls.Certificate
+	// fault and storeFault are the last that were not passing.
+	fault, storeFault error
+}
+
+// describeAll returns the node's own certificates, and then the first of the others: those in trouble, and those that expire first.
+func (r *reporter) describeAll(cas CAs) (certificates []Certificate) {
+	managers := r.managers()
+	own := len(managers)
+	if r.Others != nil {
+		for name, m := range r.Others() {
+			if name != Client && name != Serving {
+				managers[name] = m
+			}
+		}
+	}
+	r.mu.Lock()
+	all, next := make([]*described, 0, len(managers)), make(map[*manager.Manager]described, len(managers))
+	for name, m := range managers {
+		d := r.certificates[m]
+		d.update(name, m)
+		all, next[m] = append(all, &d), d
+	}
+	r.certificates = next
+	r.mu.Unlock()
 	sort.Slice(all, func(i, j int) bool {
-		a, b := &all[i], &all[j]
+		a, b := all[i], all[j]
+		if a.isNodes() != b.isNodes() {
+			return a.isNodes()
+		}
 		return cmp.Or(cmp.Compare(b.Problem, a.Problem), cmp.Compare(b.Request, a.Request), a.NotAfter.Compare(b.NotAfter), cmp.Compare(a.Name, b.Name)) < 0
 	})
-	return all
+	for _, d := range all[:min(len(all), own+maxOthers)] {
+		if d.leaf != nil {
+			d.Issuer, d.IssuerKeys = d.leaf.Issuer.String(), issuerKeysOf(d.leaf, d.pair, cas)
+		}
+		certificates = append(certificates, d.Certificate)
+	}
+	return certificates
 }
 
-func describe(name string, m *manager.Manager, cas CAs) Certificate {
+// update keeps the earlier state and CSR while m cannot get through to the API server.
+func (d *described) update(name string, m *manager.Manager) {
 	pair, s := m.Current(), m.Status()
-	c := Certificate{Name: name, State: s.State, Cause: s.Cause, Request: s.Request, Since: s.Since.UTC().Truncate(time.Second)}
-	if err := errors.Join(s.KeyErr, s.Err, s.StoreErr); err != nil {
-		c.Problem = err.Error()
+	unsent := s.State == manager.Requesting && s.Stage == "" && s.Err == nil
+	if !unsent && (s.Cause == manager.KeyError || !isPassing(s.Err)) {
+		d.State, d.Cause, d.Request, d.Since, d.fault = s.State, s.Cause, s.Request, s.Since.UTC().Truncate(time.Second), s.Err
 	}
-	if s.Certificate == nil {
-		return c
+	if !isPassing(s.StoreErr) {
+		d.storeFault = s.StoreErr
+	}
+	d.Name, d.Problem, d.leaf, d.pair = name, "", s.Certificate, pair
+	if err := errors.Join(s.KeyErr, d.fault, d.storeFault); err != nil {
+		d.Problem = err.Error()
+	}
+	d.NotAfter, d.RotateAt = time.Time{}, time.Time{}
+	if d.leaf != nil {
+		d.NotAfter, d.RotateAt = d.leaf.NotAfter.UTC(), s.RotateAt.UTC().Truncate(time.Second)
+	}
+}
+
+// issuerKeysOf is [issuerKeys] with the intermediates of pair. That is nil once leaf has expired.
+func issuerKeysOf(leaf *x509.Certificate, pair *tls.Certificate, cas CAs) []string {
+	if leaf == nil {
+		return nil
 	}
 	known := slices.Clone(cas)
 	if pair != nil {
@@ -149,7 +404,5 @@ func describe(name string, m *manager.Manager, cas CAs) Certificate {
 			}
 		}
 	}
-	c.NotAfter, c.RotateAt = s.Certificate.NotAfter.UTC(), s.RotateAt.UTC().Truncate(time.Second)
-	c.Issuer, c.IssuerKeys = s.Certificate.Issuer.String(), issuerKeys(s.Certificate, known)
-	return c
+	return issuerKeys(leaf, known)
 }

@@ -15,7 +15,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
-	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/manager"
 )
 
@@ -54,9 +53,9 @@ func NewPlan(nodes []Node, unlessIssuedBy CAs, now time.Time) (Plan, error) {
 	}
 	p.away = map[string]bool{}
 	var last []string
-	for _, f := range slices.Backward(Judge(nodes, Gates{IssuedBy: unlessIssuedBy}, now)) {
+	for _, f := range slices.Backward(Judge(nodes, Gates{}, now)) {
 		switch {
-		case len(unlessIssuedBy) > 0 && len(f.Unmet) == 0 || f.hasFinished(p.renew.ID):
+		case f.keepsOnlyFrom(p.renew.UnlessIssuedBy) || f.hasFinished(p.renew.ID):
 			p.Skipped++
 		case f.Report != nil && f.renew.ID != "" && f.renew.ID != f.Report.RenewID:
 			last, p.away[f.Name] = append(last, f.Name), true
@@ -68,8 +67,14 @@ func NewPlan(nodes []Node, unlessIssuedBy CAs, now time.Time) (Plan, error) {
 	return p, nil
 }
 
+// keepsOnlyFrom leaves out a certificate that the kubelet keeps, which no agent can renew.
+func (n Node) keepsOnlyFrom(issuers []string) bool {
+	return n.Report != nil && !n.Report.isCloned() && slices.ContainsFunc(n.Report.Certificates, Certificate.isNodes) &&
+		!slices.ContainsFunc(n.Report.Certificates, func(c Certificate) bool { return c.isNodes() && !c.issuedBy(issuers) })
+}
+
 func (n Node) hasFinished(id string) bool {
-	return n.Report != nil && n.Report.RenewID == id && !n.Report.Renewing
+	return n.Report != nil && !n.Report.isCloned() && n.Report.RenewID == id && !n.Report.Renewing
 }
 
 // unfinishedRun returns the ID of the latest renew request to this selection, if a node lacks it or has yet to carry it out.
@@ -99,6 +104,9 @@ const (
 	WrongCA     Outcome = "wrong CA"
 )
 
+// ErrUnconfirmed ends a run in which nothing failed, but not every node is known to have renewed.
+var ErrUnconfirmed = errors.New("some nodes have not confirmed")
+
 // A Result is one node's Outcome.
 type Result struct {
 	Node    string
@@ -114,7 +122,8 @@ type RolloutLimits struct {
 }
 
 const (
-	rolloutTick = 20 * time.Millisecond
+	// rateSlack makes up for a late timer, and is too short to allow a burst after a pause.
+	rateSlack = 20 * time.Millisecond
 	// answerTime is how long a node has to take its renew request. It covers the longest wait of a report.
 	answerTime = 15 * time.Second
 	// mostUnanswered is how far the nodes that do not answer may outnumber those that have renewed. A
@@ -133,29 +142,39 @@ type rollout struct {
 
 // Renew gives the plan's renew requests, and tells each node's result. It starts with one node, and
 // lets one more work at once for each that succeeds. It returns the nodes that got no renew request,
-// and an error if any got none or failed. The View must be following.
+// and an error if any got none, failed or did not confirm. The View must be following.
 func (v *View) Renew(ctx context.Context, plan Plan, limits RolloutLimits, tell func(Result)) (left []string, err error) {
 	r := rollout{view: v, Plan: plan, RolloutLimits: limits, waiting: map[string]time.Time{}, counts: map[Outcome]int{}}
 	text, _ := json.Marshal(plan.renew)
 	left = plan.Nodes
 	var stop error
 	for next := time.Now(); ctx.Err() == nil; {
-		working := r.collect(tell)
+		changed := v.Changed()
+		working, wake := r.collect(tell)
 		if stop == nil && len(left) > 0 {
 			stop = r.whyStop()
 		}
 		asking := stop == nil && len(left) > 0
 		if !asking && len(r.waiting) == 0 {
-			return left, cmp.Or(stop, r.failures())
+			if err := cmp.Or(stop, r.failures()); err != nil || r.counts[Unconfirmed] == 0 {
+				return left, err
+			}
+			return left, ErrUnconfirmed
 		}
-		if !asking || working >= r.window() || time.Now().Before(next) {
-			wallclock.Sleep(ctx, rolloutTick)
+		if hasRoom := asking && working < r.window(); !hasRoom || time.Now().Before(next) {
+			if hasRoom {
+				wake = earliest(wake, next)
+			}
+			select {
+			case <-ctx.Done():
+			case <-changed:
+			case <-time.After(time.Until(wake)):
+			}
 			continue
 		}
-		// The slack of one tick makes up for the sleep, and allows no burst after a pause.
-		next = slices.MaxFunc([]time.Time{next, time.Now().Add(-rolloutTick)}, time.Time.Compare).Add(time.Duration(float64(time.Second) / limits.Rate))
+		next = slices.MaxFunc([]time.Time{next, time.Now().Add(-rateSlack)}, time.Time.Compare).Add(time.Duration(float64(time.Second) / limits.Rate))
 		if v.node(left[0]).renew.ID != plan.renew.ID {
-			switch err := annotate(ctx, v.api, left[0], RenewAnnotation, string(text)); {
+			switch err := annotate(ctx, v.conn, left[0], RenewAnnotation, string(text)); {
 			case apierrors.IsTooManyRequests(err):
 				next = time.Now().Add(max(time.Second, listwatch.RetryAfter(err)))
 				continue
@@ -191,8 +210,8 @@ func (r *rollout) failures() error {
 // window never lets more nodes work at once than the rate allows in five seconds.
 func (r *rollout) window() int { return 1 + int(min(float64(r.counts[Renewed]), 5*r.Rate)) }
 
-// collect tells the new results, and returns how many nodes are at work.
-func (r *rollout) collect(tell func(Result)) (working int) {
+// collect tells the new results, and returns how many nodes are at work, and when the first one's time is up.
+func (r *rollout) collect(tell func(Result)) (working int, wake time.Time) {
 	for name, since := range r.waiting {
 		n := r.view.node(name)
 		taken := n.Report != nil && n.Report.RenewID == r.renew.ID
@@ -201,16 +220,24 @@ func (r *rollout) collect(tell func(Result)) (working int) {
 			if taken || !r.away[name] {
 				working++
 			}
+			wake = earliest(wake, since.Add(r.timeLimit(taken)))
 			continue
 		}
-		if n.Report != nil && !taken && !r.away[name] {
+		if n.Report != nil && !n.Report.isCloned() && !taken && !r.away[name] {
 			r.unanswered++
 		}
 		delete(r.waiting, name)
 		r.counts[outcome]++
 		tell(Result{name, outcome, why})
 	}
-	return working
+	return working, wake
+}
+
+func (r *rollout) timeLimit(taken bool) time.Duration {
+	if taken {
+		return r.Timeout
+	}
+	return min(answerTime, r.Timeout)
 }
 
 // outcome is empty while there is more to wait for.
@@ -220,7 +247,9 @@ func (r *rollout) outcome(n Node, taken bool, waited time.Duration) (Outcome, st
 		return Unconfirmed, "the Node is gone"
 	case n.Report == nil:
 		return Unconfirmed, n.NoReport
-	case !taken && waited >= min(answerTime, r.Timeout):
+	case n.Report.isCloned():
+		return Unconfirmed, "two agents write its report"
+	case !taken && waited >= r.timeLimit(taken):
 		return Unconfirmed, "no answer; its agent will renew when it returns"
 	case !taken:
 		return "", ""
@@ -235,8 +264,8 @@ func (r *rollout) outcome(n Node, taken bool, waited time.Duration) (Outcome, st
 	case busy:
 		return "", ""
 	}
-	if unmet := n.unmet(nil, r.renew.UnlessIssuedBy); len(unmet) > 0 {
-		return WrongCA, "it renewed, and still " + strings.Join(unmet, " and ")
+	if issuers := r.renew.UnlessIssuedBy; len(issuers) > 0 && !n.keepsOnlyFrom(issuers) {
+		return WrongCA, "it renewed, and still has a certificate from another CA"
 	}
 	return Renewed, ""
 }

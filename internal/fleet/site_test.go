@@ -1,12 +1,15 @@
 package fleet_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -16,6 +19,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/fleet"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
@@ -55,9 +59,13 @@ type host struct {
 	site      *site
 	name, dir string
 	silent    bool
+	noServing bool
 	others    map[string]*manager.Manager
-	member    *fleet.Member
-	stop      func()
+	// conditions are the agent's, and drafts counts how often they were asked for.
+	conditions latest.Value[health.Conditions]
+	drafts     atomic.Int32
+	member     *fleet.Member
+	stop       func()
 }
 
 func onSite(t *testing.T, size int, test func(s *site)) {
@@ -109,15 +117,29 @@ func (h *host) boot() {
 	log := slog.New(slog.DiscardHandler)
 	n := testpki.Must(node.New(node.Config{
 		Name: h.name, Dir: h.dir, Kubeconfig: filepath.Join(h.dir, "kubeconfig"), BootstrapKubeconfig: filepath.Join(h.dir, "bootstrap"),
-		FollowCAs: true, Dial: h.site.server.Dial, Logger: log,
+		NoServing: h.noServing, FollowCAs: true, Dial: h.site.server.Dial, Logger: log,
 	}))
 	h.member = fleet.NewMember(fleet.MemberConfig{
 		Node: n, Dir: h.dir, Report: !h.silent, CAs: &h.site.source, Logger: log,
-		Others: func() map[string]*manager.Manager { return h.others }, OthersChanged: func() <-chan struct{} { return nil },
+		Others: func() map[string]*manager.Manager { return h.others }, OthersChanged: h.conditions.Changed,
+		Conditions: func() health.Conditions {
+			h.drafts.Add(1)
+			_ = h.member.Unfinished() // The agent's conditions include this.
+			return *cmp.Or(h.conditions.Load(), new(health.Conditions))
+		},
 	})
 	stopNode, stopMember := testrun.Start(h.site.T, n.Run), testrun.Start(h.site.T, h.member.Run)
 	h.stop = func() { stopMember(); stopNode() }
 	synctest.Wait()
+}
+
+func (h *host) setConditions(conditions ...health.Condition) {
+	h.conditions.Store(new(health.Conditions(conditions)))
+	h.site.pass(time.Minute)
+}
+
+func (h *host) writeKubeletFile(prefix string, pair testpki.Pair) {
+	testfiles.Write(filepath.Join(h.dir, prefix+"-current.pem"), slices.Concat(pair.Cert, pair.Key))
 }
 
 // takeWrites returns the number of the host's reports since the last time.
@@ -175,6 +197,14 @@ func (s *site) wantUnmet(gates fleet.Gates, want int) {
 	s.Helper()
 	if findings := s.judge(gates); fleet.Count(findings).Unmet != want {
 		s.Errorf("%d nodes fail the gate, want %d; the first says %q", fleet.Count(findings).Unmet, want, findings[0].Unmet)
+	}
+}
+
+// wantShut checks why the first finding fails the gates.
+func (s *site) wantShut(gates fleet.Gates, why string) {
+	s.Helper()
+	if unmet := s.judge(gates)[0].Unmet; !strings.Contains(strings.Join(unmet, "; "), why) {
+		s.Errorf("the gate is shut because %q, want %q", unmet, why)
 	}
 }
 

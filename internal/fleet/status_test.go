@@ -1,16 +1,16 @@
 package fleet_test
 
 import (
-	"context"
 	"crypto"
+	"crypto/rand"
 	"crypto/sha256"
-	"crypto/tls"
+	"crypto/x509"
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
-	"net"
-	"net/http/httptest"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -20,12 +20,14 @@ import (
 
 	certv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/tools/clientcmd"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/internal/test/testrun"
 	"github.com/certrotor/certrotor/internal/truststatus"
@@ -128,7 +130,7 @@ func TestTroubleWithTheCAsIsReported(t *testing.T) {
 		s.wantUnmet(fleet.Gates{Trusts: cas(next)}, 1)
 		s.publish(old)
 		s.wantWorst(fleet.Healthy, "")
-		s.source.status.Store(&truststatus.Status{Sources: []truststatus.EndpointStatus{{Name: "file:x", Err: errors.New("gone")}}})
+		s.source.status.Store(&truststatus.Status{Sources: []truststatus.EndpointStatus{{Name: "file:x", Err: errors.New("gone"), Failures: 1}}})
 		s.pass(5 * time.Second)
 		s.wantWorst(fleet.Stuck, "the CAs from file:x: gone")
 	})
@@ -177,9 +179,12 @@ func TestVersion1(t *testing.T) {
 		s.addHost()
 		ca := cas(s.CABundle())
 		s.annotate("n00", fleet.ReportAnnotation, fmt.Sprintf(`{"v":1,"certificates":[{"name":"client","notAfter":"2001-01-01T00:00:00Z",`+
-			`"rotateAt":"2000-10-01T00:00:00Z","issuer":"CN=ca","issuerKeys":["%.10x"],"state":"idle"}],"cas":["%.10[1]x"]}`, sha256.Sum256(ca[0].RawSubjectPublicKeyInfo)))
+			`"rotateAt":"2000-10-01T00:00:00Z","issuer":"CN=ca","issuerKeys":["%.10x"],"state":"idle"},`+
+			`{"name":"serving","notAfter":"2001-01-01T00:00:00Z","rotateAt":"2000-10-01T00:00:00Z","issuerKeys":["%.10[1]x"]}],"cas":["%.10[1]x"]}`,
+			sha256.Sum256(ca[0].RawSubjectPublicKeyInfo)))
 		s.wantWorst(fleet.Healthy, "")
-		s.wantUnmet(fleet.Gates{Trusts: ca, IssuedBy: ca}, 0)
+		s.wantUnmet(fleet.Gates{IssuedBy: ca}, 0)
+		s.wantShut(fleet.Gates{Trusts: ca}, "upgrade its agent")
 	})
 }
 
@@ -232,37 +237,218 @@ func TestAKeyThatCannotSignIsReported(t *testing.T) {
 	})
 }
 
-func TestProbeReadsWhatAKubeletServes(t *testing.T) {
-	cluster, ca := fake.New(fake.Config{}), testpki.NewCA("ca")
-	for name, pair := range map[string]testpki.Pair{"valid": ca.Leaf(), "expired": ca.Leaf(testpki.Valid(-time.Hour, -time.Minute))} {
-		kubelet := httptest.NewUnstartedServer(nil)
-		kubelet.Config.ErrorLog = slog.NewLogLogger(slog.DiscardHandler, slog.LevelError)
-		kubelet.TLS = &tls.Config{Certificates: []tls.Certificate{*pair.TLS}, ClientAuth: tls.RequireAnyClientCert, MaxVersion: tls.VersionTLS12}
-		kubelet.StartTLS()
-		defer kubelet.Close()
-		object := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}}
-		object.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeHostName}, {Type: corev1.NodeInternalIP, Address: "127.0.0.1"}}
-		object.Status.DaemonEndpoints.KubeletEndpoint.Port = int32(kubelet.Listener.Addr().(*net.TCPAddr).Port)
-		cluster.SetNode(object)
+func TestTheIssuerGateNeedsToKnowTheKubeletsCertificate(t *testing.T) {
+	onSite(t, 0, func(s *site) {
+		h, serving := s.addHost(), testpki.NewCA("serving")
+		h.noServing = true
+		h.boot()
+		s.pass(time.Minute)
+		gate := fleet.Gates{IssuedBy: cas(slices.Concat(s.CABundle(), serving.Cert))}
+		s.wantWorst(fleet.Healthy, "")
+		s.wantShut(gate, "its serving certificate is unknown")
+		h.writeKubeletFile("kubelet-server", testpki.NewCA("serving").Leaf())
+		s.pass(time.Minute)
+		s.wantShut(gate, "from another CA")
+		h.writeKubeletFile("kubelet-server", serving.Leaf(testpki.Valid(0, time.Hour)))
+		s.pass(time.Minute)
+		s.wantUnmet(gate, 0)
+		s.pass(time.Hour)
+		s.wantWorst(fleet.Expired, "the serving certificate has expired")
+	})
+}
+
+func TestTheTrustGateNeedsACopyThatLasts(t *testing.T) {
+	const day = 24 * time.Hour
+	onSite(t, 1, func(s *site) {
+		ca := testpki.NewCA("new", testpki.Valid(0, 100*day))
+		template := *ca.TLS.Leaf
+		template.NotAfter = time.Now().Add(2 * day)
+		short := pemfile.EncodeCertificates(testpki.Must(x509.CreateCertificate(rand.Reader, &template, &template, template.PublicKey, ca.TLS.PrivateKey)))
+		gate := fleet.Gates{Trusts: cas(ca.Cert)}
+		s.publish(slices.Concat(s.CABundle(), short))
+		s.wantShut(gate, "before the one in the file")
+		s.wantShut(fleet.Gates{Trusts: cas(slices.Concat(short, ca.Cert))}, "before the one in the file")
+		s.publish(slices.Concat(s.CABundle(), short, ca.Cert))
+		for after, want := range map[time.Duration]int{0: 0, 92 * day: 0, 94 * day: 1, 101 * day: 1} {
+			if f := fleet.Judge(testpki.Must(s.view.Nodes()), gate, time.Now().Add(after))[0]; len(f.Unmet) != want {
+				s.Errorf("after %v: %q", after, f.Unmet)
+			}
+		}
+	})
+}
+
+func TestANotReadyNodeIsNotHealthy(t *testing.T) {
+	onSite(t, 1, func(s *site) {
+		for _, c := range []struct {
+			status corev1.ConditionStatus
+			reason string
+			want   fleet.State
+			why    string
+		}{
+			{corev1.ConditionFalse, "KubeletNotReady", fleet.Degraded, "NotReady: no [2J runtime"},
+			{corev1.ConditionUnknown, "NodeStatusUnknown", fleet.Degraded, "NotReady"},
+			{corev1.ConditionUnknown, "NodeStatusNeverUpdated", fleet.Healthy, ""},
+			{corev1.ConditionTrue, "KubeletReady", fleet.Healthy, ""},
+		} {
+			object := s.hosts[0].member.Node.Object().DeepCopy()
+			object.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: c.status, Reason: c.reason, Message: "no\x1b[2J runtime"}}
+			s.SetNode(object)
+			s.pass(time.Second)
+			s.wantWorst(c.want, c.why)
+		}
+	})
+}
+
+func TestClonesAreNeverHealthyUntilOneIsGone(t *testing.T) {
+	for _, copied := range []bool{false, true} {
+		onSite(t, 1, func(s *site) {
+			h := s.hosts[0]
+			clone := &host{site: s, name: h.name, dir: s.TempDir(), stop: func() {}}
+			testfiles.Write(filepath.Join(clone.dir, "bootstrap"), s.server.BootstrapKubeconfig())
+			for _, file := range []string{"kubelet-client-current.pem", "kubelet-server-current.pem"} {
+				if copied {
+					testfiles.Write(filepath.Join(clone.dir, file), testfiles.Read(filepath.Join(h.dir, file)))
+				}
+			}
+			clone.boot()
+			s.pass(10 * time.Second)
+			h.takeWrites()
+			for range 600 {
+				s.wantWorst(fleet.Degraded, "two agents write")
+				s.pass(time.Second)
+			}
+			if writes := h.takeWrites(); writes > 21 {
+				s.Errorf("%d writes in ten minutes", writes)
+			}
+			s.wantShut(fleet.Gates{Trusts: cas(s.CABundle())}, "one clone")
+			s.wantRenew(cas(s.CABundle()), "map[unconfirmed:1]")
+			clone.stop()
+			s.pass(3 * time.Minute)
+			s.wantWorst(fleet.Healthy, "")
+		})
 	}
-	cluster.SetAddresses("starting")
-	server := cluster.Serve(testpki.Must(net.Listen("tcp", "127.0.0.1:0")))
-	defer server.Close()
-	view := testpki.Must(fleet.NewView(testpki.Must(clientcmd.RESTConfigFromKubeConfig(server.AdminKubeconfig())), ""))
-	testrun.Start(t, func(ctx context.Context) error { view.Follow(ctx, func() bool { return true }); return nil })
-	testrun.Await(t, "the Nodes", func() bool { return view.Err() == nil })
-	if err := view.Probe(t.Context()); err != nil {
-		t.Fatal(err)
+}
+
+func TestTheAgentsLastingConditionsNeedAttention(t *testing.T) {
+	onSite(t, 1, func(s *site) {
+		h, gate := s.hosts[0], fleet.Gates{IssuedBy: cas(s.CABundle())}
+		h.takeWrites()
+		h.setConditions(health.Check("Stored", health.Readiness, "", nil), health.Await("Issued", health.Readiness, "Pending", errors.New("503")))
+		if s.wantWorst(fleet.Healthy, ""); h.takeWrites() != 0 {
+			s.Error("a passing condition was written")
+		}
+		expiring := health.Condition{Type: "IssuerValid", State: health.Unknown, Reason: "CAExpiring", Message: "CN=ca\x1b ends", Remedy: "replace it"}
+		h.setConditions(expiring)
+		s.wantWorst(fleet.Degraded, "CN=ca  ends; replace it")
+		s.wantUnmet(gate, 0)
+		h.setConditions(expiring, health.Check("Delivered", health.Completion, "HookFailed", errors.New("the hook failed")))
+		s.wantWorst(fleet.Degraded, "the hook failed; CN=ca")
+		s.wantShut(gate, "older certificates")
+		h.setConditions()
+		s.wantWorst(fleet.Healthy, "")
+	})
+}
+
+func TestAFullReportStaysReadable(t *testing.T) {
+	onSite(t, 1, func(s *site) {
+		bundle := s.CABundle()
+		for range 100 {
+			bundle = append(bundle, testpki.NewCA("other").Cert...)
+		}
+		s.publish(bundle)
+		var conditions []health.Condition
+		for i := range 1000 {
+			conditions = append(conditions, health.Check(fmt.Sprint("Type", i%10), health.Attention, strings.Repeat("R", 99), errors.New(strings.Repeat(`"`, 999))))
+		}
+		s.hosts[0].setConditions(conditions...)
+		r := s.wantWorst(fleet.Degraded, "(and 99 more)").Report
+		if len(r.Conditions) != 4 || len(r.Conditions[0].Reason) != 40 || len(r.Certificates) != 2 || len(r.CAs) < 16 || len(r.CAEnds) != len(r.CAs) {
+			s.Errorf("%+v", r)
+		}
+	})
+}
+
+func TestAReportIsCutToItsLimitsWhenItIsRead(t *testing.T) {
+	onSite(t, 0, func(s *site) {
+		s.addHost()
+		s.annotate("n00", fleet.ReportAnnotation, `{"v":1,"certificates":[{"name":"a"}],"cas":[`+strings.Repeat(`"a",`, 500)+`"a"],`+
+			`"conditions":[`+strings.Repeat(`{"type":"A"},`, 50)+`{}]}`)
+		if f := s.wantWorst(fleet.Stuck, "A does not hold"); len(f.Report.CAs) != 64 || len(f.Report.Conditions) != 4 || len(f.Conditions) != 1 {
+			s.Errorf("%+v", f)
+		}
+	})
+}
+
+func TestAnOutageWritesNoReport(t *testing.T) {
+	for _, outage := range []error{apierrors.NewServiceUnavailable("away"), apierrors.NewTooManyRequests("busy", 1)} {
+		onSite(t, 1, func(s *site) {
+			h := s.hosts[0]
+			sourceFails := func(err error) {
+				s.source.status.Store(&truststatus.Status{Sources: []truststatus.EndpointStatus{{Name: "configmap:x", Err: err, Failures: 1}}})
+				s.pass(time.Minute)
+			}
+			sourceFails(errors.New("it does not exist"))
+			h.takeWrites()
+			s.configure(fake.Config{Decide: fake.ApproveAll, Fault: func(call fake.Call) error {
+				if call.Verb == "patch" {
+					return nil
+				}
+				return outage
+			}})
+			s.CloseWatches()
+			h.member.Node.Serving().Renew()
+			sourceFails(outage)
+			sourceFails(&url.Error{Op: "Get", Err: io.EOF})
+			if writes := h.takeWrites(); writes != 0 {
+				s.Errorf("%d writes", writes)
+			}
+		})
 	}
-	var got []string
-	for _, f := range fleet.Judge(testpki.Must(view.Nodes()), fleet.Gates{IssuedBy: cas(ca.Cert)}, time.Now()) {
-		got = append(got, fmt.Sprint(f.Name, " ", f.State, f.Why, len(f.Unmet)))
-	}
-	want := []string{
-		"expired expired[the serving certificate has expired] 1",
-		"starting silent[no report, and the probe failed: the Node has no address] 1", "valid healthy[] 1",
-	}
-	if !slices.Equal(got, want) {
-		t.Errorf("got %q", got)
-	}
+}
+
+func TestALastingAPIErrorIsReported(t *testing.T) {
+	onSite(t, 1, func(s *site) {
+		s.configure(fake.Config{Fault: func(call fake.Call) error {
+			return map[string]error{"create": apierrors.NewForbidden(certv1.Resource("certificatesigningrequests"), "", errors.New("no role"))}[call.Verb]
+		}})
+		s.hosts[0].member.Node.Serving().Renew()
+		s.pass(time.Minute)
+		s.wantWorst(fleet.Stuck, "no role")
+	})
+}
+
+func TestHeartbeatsAndBurstsOfChangesCostFewDrafts(t *testing.T) {
+	onSite(t, 1, func(s *site) {
+		h := s.hosts[0]
+		h.drafts.Store(0)
+		for i := range 100 {
+			s.annotate(h.name, "heartbeat", fmt.Sprint(i))
+		}
+		if drafts := h.drafts.Load(); drafts != 0 {
+			s.Errorf("%d drafts for heartbeats", drafts)
+		}
+		for range 1000 {
+			h.conditions.Store(new(health.Conditions))
+			s.pass(time.Millisecond)
+		}
+		if drafts := h.drafts.Load(); drafts > 5 {
+			s.Errorf("%d drafts in a second", drafts)
+		}
+	})
+}
+
+func TestChangedTellsWhenNothingIsLeftToDo(t *testing.T) {
+	onSite(t, 1, func(s *site) {
+		h := s.hosts[0]
+		for _, change := range []func(){h.boot, func() { s.AddCA(); s.source.Store(new(s.CABundle())) }} {
+			change()
+			for changed := h.member.Changed(); h.member.Unfinished() != nil || h.member.Node.Object() == nil; changed = h.member.Changed() {
+				select {
+				case <-changed:
+				case <-time.After(time.Minute):
+					s.Fatal("no word, and now:", h.member.Unfinished())
+				}
+			}
+		}
+	})
 }

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"encoding/json"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
@@ -22,38 +24,36 @@ import (
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/latest"
+	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
-// A nodeClient gets only the Nodes' metadata: the rest is most of their size.
-type nodeClient = *kube.Resource[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList]
-
-func connect(config *rest.Config) (*kube.Conn, nodeClient, error) {
-	conn, err := kube.Connect(config)
-	if err != nil {
-		return nil, nil, err
-	}
+// annotate asks for only the Node's metadata in the answer: the rest is most of its size.
+func annotate(ctx context.Context, conn *kube.Conn, name, key, value string) error {
 	nodes, err := kube.NodeMetadata().On(conn, "")
-	return conn, nodes, err
-}
-
-func annotate(ctx context.Context, nodes nodeClient, name, key, value string) error {
+	if err != nil {
+		return err
+	}
 	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
 	defer cancel()
 	patch, _ := json.Marshal(map[string]map[string]map[string]string{"metadata": {"annotations": {key: value}}})
-	_, err := nodes.Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
+	_, err = nodes.Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
 	return err
 }
 
 // A View is an operator's picture of the selected Nodes. It is safe for concurrent use.
 type View struct {
 	conn     *kube.Conn
-	api      nodeClient
+	api      *kube.Resource[*corev1.Node, *corev1.NodeList]
 	selector string
+	// kubeconfigCAs are those that verify the API server.
+	kubeconfigCAs CAs
+	changed       latest.Value[time.Time]
 
 	mu    sync.Mutex
 	nodes map[string]Node
 	err   error
-	// csrs and probes are by node name.
+	// csrs and probes are by node name. probes is nil unless a probe has been asked for.
 	csrs   map[string][]CSR
 	probes map[string]probeResult
 }
@@ -63,14 +63,26 @@ func NewView(config *rest.Config, selector string) (*View, error) {
 	if _, err := labels.Parse(selector); err != nil {
 		return nil, fmt.Errorf("the selector: %w", err)
 	}
-	conn, api, err := connect(config)
-	return &View{conn: conn, api: api, selector: selector, err: errors.New("the Nodes have not been listed yet")}, err
+	conn, err := kube.Connect(config)
+	if err != nil {
+		return nil, err
+	}
+	api, err := kube.Nodes().On(conn, "")
+	bundle := config.CAData
+	if len(bundle) == 0 {
+		bundle, _ = pemfile.ReadFile(config.CAFile)
+	}
+	contents, _ := pemfile.ParseBundle(bundle)
+	return &View{conn: conn, api: api, selector: selector, kubeconfigCAs: contents.Certificates, err: errors.New("the Nodes have not been listed yet")}, err
 }
+
+// Changed returns a channel that is closed when the Nodes or [View.Err] may next have changed.
+func (v *View) Changed() <-chan struct{} { return v.changed.Changed() }
 
 // Follow keeps the Nodes current until ctx ends. After each list and each
 // failure it calls goOn, and returns if that is false.
 func (v *View) Follow(ctx context.Context, goOn func() bool) {
-	stream := listwatch.Stream[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList]{API: v.api, LabelSelector: v.selector}
+	stream := listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: v.api, LabelSelector: v.selector}
 	var filling map[string]Node
 	for event, err := range stream.Events(ctx) {
 		v.mu.Lock()
@@ -87,6 +99,7 @@ func (v *View) Follow(ctx context.Context, goOn func() bool) {
 			delete(filling, event.Object.Name)
 		}
 		v.mu.Unlock()
+		v.changed.Store(new(time.Now()))
 		if err != nil || event.Kind == listwatch.Listed {
 			more := goOn()
 			if !more {
@@ -103,11 +116,9 @@ func (v *View) Nodes() ([]Node, error) {
 	defer v.mu.Unlock()
 	nodes, now := make([]Node, 0, len(v.nodes)), time.Now()
 	for name, n := range v.nodes {
-		if probed, found := v.probes[name]; found && n.Report == nil {
-			n.Probed = probed.certificate
-			if probed.err != nil {
-				n.NoReport += ", and the probe failed: " + printable(probed.err.Error())
-			}
+		if v.probes != nil && n.needsProbe() {
+			probed := cmp.Or(v.probes[name], probeResult{err: errNotProbed})
+			n.Probed, n.probeErr = probed.certificate, probed.err
 		}
 		n.CSRs = slices.DeleteFunc(slices.Clone(v.csrs[name]), func(r CSR) bool { return !n.awaits(r, now) })
 		nodes = append(nodes, n)
@@ -150,12 +161,12 @@ func (r CSR) String() string {
 	return strings.TrimSuffix(fmt.Sprintf("%s request %s %s: %s", r.Certificate, r.Name, r.Stage, r.Reason), ": ")
 }
 
-// ReadCSRs looks up the requests of the nodes that are not healthy. With none, it sends nothing.
+// ReadCSRs looks up the requests of the nodes that may wait for one. With none, it sends nothing.
 func (v *View) ReadCSRs(ctx context.Context) error {
 	nodes, _ := v.Nodes()
 	unhealthy, found, now := map[string]Node{}, map[string][]CSR{}, time.Now()
 	for _, n := range nodes {
-		if n.Report == nil || judge(n, now).State != Healthy {
+		if state := judge(n, now).State; n.Report == nil || state != Healthy && state != Degraded {
 			unhealthy[n.Name] = n
 		}
 	}
