@@ -7,11 +7,14 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"math"
 	"slices"
 	"strings"
+	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/certrotor/certrotor/internal/fleet"
 	"github.com/certrotor/certrotor/internal/wallclock"
@@ -63,7 +66,7 @@ selected node is known to comply. A node with no report does not.`,
 	flags.String("trusts", "", "require that each node trusts every CA in this `file`")
 	flags.String("issued-by", "", "require that each node's client and serving certificates are from a CA in this `file`")
 	durationVar(flags, &c.wait, "wait", 0, "wait up to this long for the exit code to be 0")
-	flags.BoolVar(&c.probe, "probe", false, "read the serving certificate of each node without a report, by a handshake with its kubelet")
+	flags.BoolVar(&c.probe, "probe", false, "check the certificate that each kubelet serves, by a handshake")
 	c.monitor.register(flags)
 	return cmd
 }
@@ -89,9 +92,9 @@ func (c *fleetStatusCommand) run(ctx context.Context, out io.Writer) error {
 	defer stop()
 	if c.wait > 0 {
 		c.await(ctx, view, deadline)
-	}
-	if view.Err() == nil {
-		c.investigate(ctx, view)
+	} else if view.Err() == nil {
+		c.runProbes(ctx, view)
+		c.readCSRs(ctx, view)
 	}
 	findings, err := c.judge(view)
 	if ctx.Err() != nil {
@@ -112,44 +115,55 @@ func (c *fleetStatusCommand) run(ctx context.Context, out io.Writer) error {
 
 var errInterrupted = errors.New("interrupted")
 
+const (
+	// While it waits, the command looks up CSRs and probes at this period, and judges at most once in each judgePause.
+	waitingPeriod, judgePause = 10 * time.Second, 200 * time.Millisecond
+	// lastLookTime is how long after --wait the command may look up why nodes are stuck.
+	lastLookTime = time.Second
+)
+
 // await outlasts an API server that restarts, as one does in a rollover.
 func (c *fleetStatusCommand) await(ctx context.Context, view *fleet.View, deadline time.Time) {
-	ctx, cancel := context.WithDeadline(ctx, deadline)
+	waiting, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	// Without a gate, a probe or a request can decide the exit code.
-	if !c.gates.Any() {
-		defer background(ctx, c.log, c.keepInvestigating(view, 10*time.Second))()
-	}
-	for ctx.Err() == nil {
+	var nextLook time.Time
+	for first := true; first || wallclock.Sleep(waiting, judgePause); first = false {
+		changed := view.Changed()
+		if view.Err() == nil && !time.Now().Before(nextLook) {
+			c.runProbes(waiting, view)
+			// With a gate, no CSR decides the exit code.
+			if !c.gates.Any() {
+				c.readCSRs(waiting, view)
+			}
+			nextLook = time.Now().Add(waitingPeriod)
+		}
 		if findings, err := c.judge(view); err == nil && c.exitCode(findings) == 0 {
 			return
 		}
-		wallclock.Sleep(ctx, 200*time.Millisecond)
-	}
-}
-
-// investigate adds what the reports lack. They stand without it, so a failure is a warning.
-func (c *fleetStatusCommand) investigate(ctx context.Context, view *fleet.View) {
-	err := view.ReadRequests(ctx)
-	if c.probe {
-		err = errors.Join(err, view.Probe(ctx))
-	}
-	if err != nil && ctx.Err() == nil {
-		c.log.Warn("going by the reports alone", "error", err)
-	}
-}
-
-func (c *fleetStatusCommand) keepInvestigating(view *fleet.View, period time.Duration) task {
-	return func(ctx context.Context) error {
-		for ctx.Err() == nil {
-			pause := time.Second
-			if view.Err() == nil {
-				c.investigate(ctx, view)
-				pause = period
-			}
-			wallclock.Sleep(ctx, pause)
+		select {
+		case <-waiting.Done():
+		case <-changed:
+		case <-time.After(time.Until(nextLook)):
 		}
-		return nil
+	}
+	c.runProbes(waiting, view) // It sends nothing now, but a node that was never probed must not pass.
+	ctx, cancel = context.WithTimeout(ctx, lastLookTime)
+	defer cancel()
+	if view.Err() == nil {
+		c.readCSRs(ctx, view)
+	}
+}
+
+func (c *fleetStatusCommand) runProbes(ctx context.Context, view *fleet.View) {
+	if c.probe {
+		view.Probe(ctx, slices.Concat(c.gates.Trusts, c.gates.IssuedBy))
+	}
+}
+
+// readCSRs adds what the reports lack. They stand without it, so a failure is a warning.
+func (c *fleetStatusCommand) readCSRs(ctx context.Context, view *fleet.View) {
+	if err := view.ReadCSRs(ctx); err != nil && ctx.Err() == nil {
+		c.log.Warn("going by the reports alone", "error", err)
 	}
 }
 
@@ -171,4 +185,112 @@ func (c *fleetStatusCommand) exitCode(findings []fleet.Finding) (code exitCode) 
 		}
 	}
 	return code
+}
+
+const (
+	plotWidth = 60
+	// tableRows does not limit the nodes that fail a gate.
+	tableRows = 20
+)
+
+func renderFleet(findings []fleet.Finding, gated, wide bool, now time.Time) string {
+	return fleetSummary(findings, gated, now) + "\n\n" + fleetPlot(findings, now) + fleetTable(findings, wide, now)
+}
+
+func countNodes(n int) string {
+	if n == 1 {
+		return "1 node"
+	}
+	return fmt.Sprint(n, " nodes")
+}
+
+func fleetSummary(findings []fleet.Finding, gated bool, now time.Time) string {
+	tally := fleet.Count(findings)
+	var states []string
+	for _, state := range fleet.States() {
+		if tally.States[state] > 0 {
+			states = append(states, fmt.Sprint(tally.States[state], " ", state))
+		}
+	}
+	text := fmt.Sprintf("%s: %s.", countNodes(len(findings)), strings.Join(states, ", "))
+	if _, expiries := comingDates(findings, now); len(expiries) > 0 {
+		text += fmt.Sprintf(" The next expiry is in %s.", duration.HumanDuration(slices.Min(expiries)))
+	}
+	if gated {
+		text += fmt.Sprintf(" %d of %d comply.", len(findings)-tally.Unmet, len(findings))
+	}
+	return text
+}
+
+// comingDates returns the time to each certificate's deadline and expiry, unless that has passed.
+func comingDates(findings []fleet.Finding, now time.Time) (deadlines, expiries []time.Duration) {
+	for _, f := range findings {
+		for _, c := range f.Certificates() {
+			if c.RotateAt.After(now) {
+				deadlines = append(deadlines, c.RotateAt.Sub(now))
+			}
+			if c.NotAfter.After(now) {
+				expiries = append(expiries, c.NotAfter.Sub(now))
+			}
+		}
+	}
+	return deadlines, expiries
+}
+
+// fleetPlot draws how many deadlines and expiries fall in each slice of time, from now to the last of them.
+func fleetPlot(findings []fleet.Finding, now time.Time) string {
+	deadlines, expiries := comingDates(findings, now)
+	if len(expiries) == 0 {
+		return ""
+	}
+	span, bars := slices.Max(slices.Concat(deadlines, expiries)), []rune("·▁▂▃▄▅▆▇█")
+	row := func(label string, dates []time.Duration) string {
+		counts := make([]int, plotWidth)
+		for _, date := range dates {
+			counts[date/(span/plotWidth+1)]++
+		}
+		line, peak := "", slices.Max(counts)
+		for _, count := range counts {
+			line += string(bars[int(math.Ceil(float64(count*(len(bars)-1))/float64(max(peak, 1))))])
+		}
+		return fmt.Sprintf("%-10s %s  peak %d\n", label, line, peak)
+	}
+	axis := fmt.Sprintf("%-10s %-*s%-*s%*s\n\n", "", plotWidth/2, "now", plotWidth/4, duration.HumanDuration(span/2), plotWidth/4, duration.HumanDuration(span))
+	return row("Deadlines", deadlines) + row("Expiries", expiries) + axis
+}
+
+func fleetTable(findings []fleet.Finding, wide bool, now time.Time) string {
+	var text strings.Builder
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	row := func(cells ...string) {
+		if !wide {
+			cells = slices.Delete(cells, 4, 6)
+		}
+		_, _ = fmt.Fprintln(table, strings.Join(cells, "\t"))
+	}
+	row("NODE", "STATE", "DEADLINE", "EXPIRES", "ISSUED BY", "TRUSTS", "WHY")
+	var hidden int
+	for i, f := range findings {
+		if !wide && i >= tableRows && len(f.Unmet) == 0 {
+			hidden++
+			continue
+		}
+		row(oneLine(f.Name), string(f.State), relative(f.RotateAt, now), relative(f.NotAfter, now),
+			cmp.Or(strings.Join(f.Issuers(), ","), "-"), cmp.Or(strings.Join(f.Trusted(), ","), "-"), cmp.Or(strings.Join(slices.Concat(f.Unmet, f.Why), "; "), "-"))
+	}
+	_ = table.Flush()
+	if hidden > 0 {
+		fmt.Fprintf(&text, "and %d more; -o wide shows all\n", hidden)
+	}
+	return text.String()
+}
+
+func relative(at, now time.Time) string {
+	switch {
+	case at.IsZero():
+		return "-"
+	case at.After(now):
+		return "in " + duration.HumanDuration(at.Sub(now))
+	}
+	return duration.HumanDuration(now.Sub(at)) + " ago"
 }
