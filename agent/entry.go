@@ -92,14 +92,24 @@ func (in *instance) close() {
 	}
 }
 
-// polled returns a part for conditions that have no channel. It looks often after a change, and then once a second.
-func (in *instance) polled(conditions func() health.Conditions) *part {
+// watched returns a part that tells of its conditions only when they differ. It looks at them when changed
+// says so. If that is nil, it looks often after a difference, and then once a second.
+func (in *instance) watched(conditions func() health.Conditions, changed func() <-chan struct{}) *part {
 	return &part{conditions: conditions, run: func(ctx context.Context) error {
 		var last health.Conditions
-		for pause := time.Duration(0); wallclock.Sleep(ctx, pause); pause = min(time.Second, pause*3/2+10*time.Millisecond) {
+		for pause := time.Duration(0); ctx.Err() == nil; pause = min(time.Second, pause*3/2+10*time.Millisecond) {
+			var next <-chan struct{}
+			if changed != nil {
+				next = changed()
+			}
 			if now := conditions(); !slices.Equal(now, last) {
 				last, pause = now, 0
 				in.noteChange()
+			}
+			if next != nil {
+				closesWithin(ctx, next)
+			} else {
+				wallclock.Sleep(ctx, pause)
 			}
 		}
 		return nil

@@ -48,7 +48,7 @@ func (k KeyPair) open(in *instance) error {
 // follow adds files that something else writes.
 func (in *instance) follow(name string, run func(context.Context) error, status func() reload.Status) {
 	in.add(&part{run: run, collector: func(label string) prometheus.Collector { return metrics.Reload(path.Join(label, name), status) }})
-	in.add(in.polled(func() health.Conditions {
+	in.add(in.watched(func() health.Conditions {
 		s := status()
 		var expired error
 		if !time.Now().Before(s.NotAfter) {
@@ -56,5 +56,5 @@ func (in *instance) follow(name string, run func(context.Context) error, status 
 		}
 		// A bad replacement is no reason to stop serving the last good content.
 		return health.Conditions{health.Check(health.Valid, health.Readiness, "Expired", expired), health.Check(health.SourcesRead, health.Attention, "BadFile", s.Err)}
-	}))
+	}, nil))
 }

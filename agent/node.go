@@ -159,9 +159,9 @@ func (n Node) joinFleet(in *instance, host *node.Node) error {
 		in.add(&part{run: syncer.Run, collector: func(string) prometheus.Collector { return labelled(caFromName, metrics.Trust(syncer.Status)) }})
 	}
 	member := fleet.NewMember(config)
-	own = in.polled(func() health.Conditions {
+	own = in.watched(func() health.Conditions {
 		return health.Conditions{health.Await(health.FleetSynced, health.Freshness, "Syncing", member.Unfinished())}
-	})
+	}, member.Changed)
 	in.add(own)
 	in.add(&part{run: member.Run})
 	return nil

@@ -70,13 +70,13 @@ func (t Trust) open(in *instance) error {
 		return err
 	}
 	in.add(&part{run: syncer.Run, collector: func(string) prometheus.Collector { return labelled(t.Name, metrics.Trust(syncer.Status)) }})
-	in.add(in.polled(func() health.Conditions {
+	in.add(in.watched(func() health.Conditions {
 		status := syncer.Status()
 		return health.Conditions{
 			health.Await(health.Valid, health.Readiness, "NoBundle", syncer.Ready()),
 			endpointCondition(health.SourcesRead, status.Sources), endpointCondition(health.Delivered, status.Targets),
 		}
-	}))
+	}, nil))
 	return nil
 }
 

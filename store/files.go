@@ -65,7 +65,7 @@ func (f *Files) claim() error {
 // checkKeyFiles covers the files that may have been planted before the folder was closed to others.
 func (f *Files) checkKeyFiles() error {
 	paths := []string{f.config.CurrentPath(), f.config.updatedPath(), f.config.pendingPath(), f.config.path(keySuffix)}
-	dates, _ := f.config.generations()
+	dates := f.config.generationsAmong(disk.RecentEntries(f.config.Dir))
 	for _, date := range dates {
 		paths = append(paths, f.config.generationPath(date))
 	}

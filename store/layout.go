@@ -80,7 +80,12 @@ func (c Config) generations() ([]time.Time, error) {
 }
 
 func (c Config) generationsAmong(entries []os.DirEntry) (dates []time.Time) {
-	for _, entry := range slices.Backward(entries) {
+	find := func(name string) int {
+		i, _ := slices.BinarySearchFunc(entries, name, func(entry os.DirEntry, name string) int { return strings.Compare(entry.Name(), name) })
+		return i
+	}
+	// A generation's name goes on with a dash and a digit.
+	for _, entry := range slices.Backward(entries[find(c.Prefix+"-0"):find(c.Prefix+"-:")]) {
 		if date, ok := c.generationDate(entry.Name()); ok && entry.Type().IsRegular() {
 			dates = append(dates, date)
 		}

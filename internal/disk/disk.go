@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -126,31 +127,36 @@ func RemoveLeftovers(path string) {
 
 // RemoveLeftoversIn is like RemoveLeftovers, for the names in dir that ours picks.
 func RemoveLeftoversIn(dir string, ours func(intended string) bool) {
-	for _, entry := range RecentEntries(dir) {
+	for _, entry := range recentListing(dir).leftovers {
 		if intended, ok := Leftover(entry.Name()); ok && ours(intended) {
 			_ = os.Remove(filepath.Join(dir, entry.Name()))
 		}
 	}
 }
 
-// listings has a func() []os.DirEntry for each large folder that was read a moment ago.
+// A listing is a folder's entries in the order of their names, and those among them that are leftovers.
+type listing struct{ all, leftovers []os.DirEntry }
+
+// listings has a func() listing for each large folder that was read a moment ago.
 var listings sync.Map
 
-// RecentEntries lists a folder for a clean-up, which may miss a file. A large folder is read once
-// in ten seconds, so that opening all of its certificates does not take time by their square.
-func RecentEntries(dir string) []os.DirEntry {
+// RecentEntries lists a folder, in the order of the names, for a check that may miss a new file.
+func RecentEntries(dir string) []os.DirEntry { return recentListing(dir).all }
+
+// recentListing reads a large folder once in ten seconds, so that opening all of its certificates does not take time by their square.
+func recentListing(dir string) listing {
 	const large, keep = 200, 10 * time.Second
-	listing, shared := listings.LoadOrStore(dir, sync.OnceValue(func() []os.DirEntry {
-		entries, _ := os.ReadDir(dir)
-		return entries
+	read, shared := listings.LoadOrStore(dir, sync.OnceValue(func() listing {
+		all, _ := os.ReadDir(dir)
+		return listing{all, slices.DeleteFunc(slices.Clone(all), func(entry os.DirEntry) bool { return !strings.Contains(entry.Name(), tempMark) })}
 	}))
-	entries := listing.(func() []os.DirEntry)()
-	if !shared && len(entries) < large {
+	found := read.(func() listing)()
+	if !shared && len(found.all) < large {
 		listings.Delete(dir)
 	} else if !shared {
 		time.AfterFunc(keep, func() { listings.Delete(dir) })
 	}
-	return entries
+	return found
 }
 
 // SamePath reports whether two paths are spelled alike, or lead to one file that exists.
