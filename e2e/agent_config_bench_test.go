@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"os/exec"
 	"strings"
 	"testing"
 	"time"
@@ -43,4 +44,26 @@ func BenchmarkManyCertificates(b *testing.B) {
 	b.ReportMetric(median(memory[1]), "2-RSS-MiB")
 	b.ReportMetric(median(memory[0])/median(memory[1]), "ratio")
 	b.ReportMetric(float64(len(f.Calls(machines[0].user()))-calls), "idle-requests")
+}
+
+// BenchmarkRestart compares the CPU for each entry of a restart with 1,000 stored certificates, and with 100.
+func BenchmarkRestart(b *testing.B) {
+	f := newFleet(b, controlplane.Options{})
+	f.approve(b, certv1.KubeAPIServerClientSignerName)
+	perEntry := map[int]float64{}
+	for _, count := range []int{100, 1000} {
+		dir := b.TempDir()
+		config := fmt.Appendf(nil, "cert-dir: %s\ncertificates:\n", dir)
+		for n := range count {
+			config = fmt.Appendf(config, "- {name: c%d, common-name: c%[1]d, signer: %s, kubeconfig: %s}\n", n, certv1.KubeAPIServerClientSignerName, f.AdminKubeconfig)
+		}
+		testfiles.Write(dir+"/config.yaml", config)
+		for range 2 {
+			cmd := exec.Command(binary, "agent", "--once", "--config", dir+"/config.yaml")
+			check(b, cmd.Run())
+			perEntry[count] = (cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()).Seconds() * 1000 / float64(count)
+		}
+	}
+	b.ReportMetric(perEntry[1000], "CPU-ms/entry")
+	b.ReportMetric(perEntry[1000]/perEntry[100], "ratio")
 }

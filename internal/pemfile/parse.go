@@ -74,7 +74,7 @@ func parse(data []byte, decodeKey func(block) (crypto.Signer, error)) (Contents,
 	var refused []error
 	for _, b := range blocks {
 		if !strings.HasSuffix(b.label, "PRIVATE KEY") {
-			err = contents.add(b, len(blocks) == 1)
+			err = contents.add(b)
 		} else if decodeKey != nil {
 			var key crypto.Signer
 			key, err = decodeKey(b)
@@ -95,8 +95,8 @@ func parse(data []byte, decodeKey func(block) (crypto.Signer, error)) (Contents,
 	return contents, nil
 }
 
-func (c *Contents) add(b block, onlyBlock bool) error {
-	if err := refuseBlock(b, onlyBlock); err != nil || !b.isCertificate() {
+func (c *Contents) add(b block) error {
+	if err := refuseBlock(b); err != nil || !b.isCertificate() {
 		return err
 	}
 	cert, err := x509.ParseCertificate(b.der)

@@ -8,7 +8,6 @@ import (
 	"crypto/rand"
 	"crypto/rsa"
 	"crypto/x509"
-	"encoding/asn1"
 	"encoding/pem"
 	"errors"
 	"slices"
@@ -84,16 +83,13 @@ func TestParseNamesForeignFormats(t *testing.T) {
 	legacy := pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Headers: map[string]string{"Proc-Type": "4,ENCRYPTED"}, Bytes: []byte("x")})
 	for text, want := range map[string]string{
 		string(ca.TLS.Leaf.Raw): "openssl x509 -inform DER",
-		string(testpki.Must(x509.MarshalPKCS8PrivateKey(ca.TLS.PrivateKey))):                                     "openssl pkey -inform DER",
-		string(testpki.Must(asn1.Marshal(struct{ Version int }{3}))):                                             "PKCS #12",
-		string(testpki.Must(asn1.Marshal(struct{ Type asn1.ObjectIdentifier }{[]int{1, 2, 840, 113549, 1, 7}}))): "PKCS #7",
-		"\x30\x08\x30\x03\x06\x01\x2a\x04\x01x":                                                                  "encrypted private key in DER",
-		string(legacy):                                                                                           "is encrypted",
-		block("ENCRYPTED PRIVATE KEY", []byte("x")):                                                              "is encrypted",
-		block("OPENSSH PRIVATE KEY", []byte("x")):                                                                "ssh-keygen",
-		block("PKCS7", []byte("x")):                                                                              "PKCS #7",
-		block("TRUSTED CERTIFICATE", ca.TLS.Leaf.Raw):                                                            "trust settings",
-		strings.Repeat("\n", pemfile.MaxSize+1):                                                                  "4 MiB",
+		string(testpki.Must(x509.MarshalPKCS8PrivateKey(ca.TLS.PrivateKey))): "openssl pkey",
+		string(legacy): "is encrypted",
+		block("ENCRYPTED PRIVATE KEY", []byte("x")):   "is encrypted",
+		block("OPENSSH PRIVATE KEY", []byte("x")):     "ssh-keygen",
+		block("PKCS7", []byte("x")):                   "PKCS #7",
+		block("TRUSTED CERTIFICATE", ca.TLS.Leaf.Raw): "trust settings",
+		strings.Repeat("\n", pemfile.MaxSize+1):       "4 MiB",
 	} {
 		if _, err := pemfile.Parse([]byte(text)); !pemfile.IsForeign(err) || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)

@@ -52,7 +52,7 @@ func TestHeavyDependenciesStayInTheirPackages(t *testing.T) {
 }
 
 func TestImportsPointDown(t *testing.T) {
-	layers := strings.Fields("agent compat/certificate metrics approver node trust reload transport manager hostkey csr store keys jitter")
+	layers := strings.Fields("agent compat/certificate metrics approver node trust reload transport manager hostkey csr store keys jitter health")
 	all := dependencies(t)
 	for i, lower := range layers {
 		for _, upper := range layers[:i] {
