@@ -1,6 +1,7 @@
 package store
 
 import (
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -11,7 +12,9 @@ import (
 	"time"
 
 	"github.com/certrotor/certrotor/internal/disk"
+	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/keys"
+	"github.com/certrotor/certrotor/store/internal/format"
 )
 
 // Each file's name is the prefix and one of these.
@@ -109,4 +112,81 @@ func (c Config) resolve(path string) string {
 func exists(path string) bool {
 	_, err := os.Lstat(path)
 	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// Find returns the certificates and pending requests in dir, in order of prefix.
+func Find(dir string) ([]Config, error) {
+	entries, err := os.ReadDir(dir)
+	var found []Config
+	for _, entry := range entries {
+		for _, suffix := range []string{currentSuffix, updatedSuffix, pendingSuffix} {
+			prefix, ok := strings.CutSuffix(entry.Name(), suffix)
+			if config := (Config{Dir: dir, Prefix: prefix}); ok && config.validate() == nil {
+				found = append(found, config)
+			}
+		}
+	}
+	slices.SortFunc(found, func(a, b Config) int { return strings.Compare(a.Prefix, b.Prefix) })
+	return slices.Compact(found), err
+}
+
+// Named returns the Config whose [Config.CurrentPath] is path, if there is one.
+func Named(path string) (Config, bool) {
+	prefix, ok := strings.CutSuffix(filepath.Base(path), currentSuffix)
+	return Config{Dir: filepath.Dir(path), Prefix: prefix}, ok
+}
+
+// Holds reports whether path is a file that the store loads its certificate
+// from. Of those, only the current file follows a rotation.
+func (c Config) Holds(path string) bool {
+	name := filepath.Base(path)
+	_, isGeneration := c.generationDate(name)
+	suffix, ours := strings.CutPrefix(name, c.Prefix)
+	folder, folderErr := os.Stat(filepath.Dir(path))
+	dir, dirErr := os.Stat(c.Dir)
+	return folderErr == nil && dirErr == nil && os.SameFile(folder, dir) &&
+		(isGeneration || ours && slices.Contains([]string{currentSuffix, updatedSuffix, certSuffix, keySuffix}, suffix))
+}
+
+// Generations returns the leaf of each kept generation that can be read, newest first.
+func Generations(config Config) (leaves []*x509.Certificate) {
+	dates, _ := config.generations()
+	for _, date := range dates {
+		if entry, err := config.readEntry(config.generationPath(date)); err == nil {
+			leaves = append(leaves, entry.Pair.Leaf)
+		}
+	}
+	return leaves
+}
+
+// encodeEntry puts the note before the key, so that a file that is cut short cannot lose the note and still load.
+func (c Config) encodeEntry(entry Entry) ([]byte, error) {
+	chain, key, pairErr := format.EncodePair(c.Keys, entry.Pair)
+	note, noteErr := format.Note{Received: entry.Received, Signer: entry.Signer, Requested: entry.Requested}.Line()
+	return slices.Concat(chain, note, key), errors.Join(pairErr, noteErr)
+}
+
+func (c Config) readEntry(path string) (*Entry, error) {
+	contents, err := pemfile.LoadWith(c.Keys, path)
+	if err != nil {
+		return nil, err
+	}
+	pair, err := contents.Pair()
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	note := format.FindNote(contents.Text...)
+	return &Entry{Pair: pair, Received: note.Received, Signer: note.Signer, Requested: note.Requested}, nil
+}
+
+func (c Config) readPending() (*Pending, error) {
+	data, err := pemfile.ReadFile(c.pendingPath())
+	if err != nil {
+		return nil, err
+	}
+	key, note, err := format.DecodePending(c.Keys, data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", c.pendingPath(), err)
+	}
+	return &Pending{Key: key, Name: note.Request, Since: note.Since, LifetimeLimit: note.LifetimeLimit}, nil
 }

@@ -8,9 +8,12 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/certrotor/certrotor/internal/simulate"
 )
 
 // flagsFromEnvironment fills the flags that the command line left alone.
@@ -126,5 +129,29 @@ func checkRepeats(flags *pflag.FlagSet, log *slog.Logger) (err error) {
 			log.Warn("a flag is given more than once, and the last value counts", "flag", "--"+flag.Name)
 		}
 	})
+	return err
+}
+
+// durationVar is for every duration flag, so that all take the same units.
+func durationVar(flags *pflag.FlagSet, target *time.Duration, name string, initial time.Duration, usage string) {
+	*target = initial
+	flags.Var((*longDuration)(target), name, usage)
+}
+
+// A longDuration is a duration flag that takes days.
+type longDuration time.Duration
+
+func (*longDuration) Type() string { return "duration" }
+
+func (t *longDuration) String() string {
+	if *t == 0 {
+		return "" // The help then shows no default.
+	}
+	return simulate.FormatDuration(time.Duration(*t))
+}
+
+func (t *longDuration) Set(text string) error {
+	d, err := simulate.ParseDuration(text)
+	*t = longDuration(d)
 	return err
 }

@@ -1,12 +1,79 @@
+// Package simulate predicts the signing requests of nodes that join together. It
+// takes every deadline and back-off from package jitter, as a manager does.
 package simulate
 
 import (
 	"crypto/x509"
 	"encoding/binary"
+	"fmt"
 	"iter"
+	"math"
+	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/certrotor/certrotor/jitter"
 )
+
+// Day is 24 hours.
+const Day = 24 * time.Hour
+
+// These limits keep a simulation to seconds.
+const (
+	maxNodes       = 100_000
+	maxGenerations = 100
+	maxSpan        = 100 * 366 * Day
+	maxOutage      = 366 * Day
+	// minLifetime is the API's floor for expirationSeconds.
+	minLifetime = 10 * time.Minute
+)
+
+// A Scenario is a fleet and what happens to it. Times count from the moment at
+// which every node gets its first certificate.
+type Scenario struct {
+	Nodes    int
+	Lifetime time.Duration
+	Window   jitter.Window
+	// Generations is how often each node rotates.
+	Generations int
+	// RestartAt, unless zero, is when every node restarts.
+	RestartAt time.Duration
+	// The API is down from OutageAt, for OutageFor.
+	OutageAt, OutageFor time.Duration
+	// Seed picks the certificates and the random part of each back-off.
+	Seed uint64
+}
+
+func (s Scenario) validate() error {
+	span := s.Lifetime * time.Duration(s.Generations)
+	switch {
+	case s.Nodes < 1 || s.Nodes > maxNodes:
+		return fmt.Errorf("--nodes is %d; give 1 to %d", s.Nodes, maxNodes)
+	case s.Generations < 1 || s.Generations > maxGenerations:
+		return fmt.Errorf("--generations is %d; give 1 to %d", s.Generations, maxGenerations)
+	case s.Lifetime < minLifetime:
+		return fmt.Errorf("--lifetime is %s; no request can ask for less than %s", FormatDuration(s.Lifetime), FormatDuration(minLifetime))
+	case s.Lifetime > maxSpan/time.Duration(s.Generations):
+		return fmt.Errorf("--lifetime times --generations is over %s; lower one of them", FormatDuration(maxSpan))
+	case s.Window == jitter.Window{}:
+		return fmt.Errorf("--threshold is 0; give the share of the lifetime that is left at a rotation, such as %v", jitter.DefaultWindow().Threshold)
+	case s.RestartAt < 0 || s.RestartAt > span:
+		return outsideSpan("--restart-at", span)
+	case s.OutageAt < 0 || s.OutageAt > span:
+		return outsideSpan("--outage-at", span)
+	case s.OutageFor < 0 || s.OutageFor > maxOutage:
+		return fmt.Errorf("--outage-for is %s; give 0 to %s", FormatDuration(s.OutageFor), FormatDuration(maxOutage))
+	}
+	return s.Window.Validate()
+}
+
+func outsideSpan(flag string, span time.Duration) error {
+	return fmt.Errorf("%s is outside the simulation; give 0 to %s, or raise --generations", flag, FormatDuration(span))
+}
+
+func (s Scenario) outageEnd() time.Duration { return s.OutageAt + s.OutageFor }
+
+func (s Scenario) isDown(at time.Duration) bool { return s.OutageAt <= at && at < s.outageEnd() }
 
 // A Result is what the API sees after the nodes have joined. Each slice of
 // hours starts at the join, and all have the same length.
@@ -106,4 +173,66 @@ func bursts(sorted []time.Duration, length time.Duration) iter.Seq2[time.Duratio
 			}
 		}
 	}
+}
+
+// An outage turns tries away at once, and counts them by the hour.
+type outage struct {
+	Scenario
+	backoff jitter.Backoff
+	random  *rand.Rand
+	tries   []int
+	// Following each try of a long outage would take minutes. So whole hours at
+	// the longest back-off are counted by their mean, and steady holds the change
+	// in the number of nodes for which that is done.
+	steady    []int
+	meanDelay time.Duration
+}
+
+func newOutage(s Scenario) *outage {
+	hours, backoff := s.outageEnd()/time.Hour+1, jitter.APIBackoff()
+	return &outage{
+		Scenario: s, backoff: backoff, random: rand.New(rand.NewPCG(s.Seed, 0)),
+		tries: make([]int, hours), steady: make([]int, hours), meanDelay: backoff.Delay(math.MaxInt, 0.5),
+	}
+}
+
+// getThrough returns when a node that starts to try at a time succeeds.
+func (o *outage) getThrough(at time.Duration) time.Duration {
+	for failures := 1; o.isDown(at); failures++ {
+		o.tries[at/time.Hour]++
+		next := at + o.backoff.Delay(failures, o.random.Float64())
+		if next/time.Hour > at/time.Hour && o.backoff.Delay(failures, 0.5) == o.meanDelay {
+			next = o.skipSteadyHours(at, next)
+		}
+		if at < o.RestartAt && o.RestartAt < next {
+			// A back-off is not stored, so a node that starts tries at once.
+			next, failures = o.RestartAt, 0
+		}
+		at = next
+	}
+	return at
+}
+
+// skipSteadyHours moves the first try of an hour on to the hour of the restart, or of the outage's end.
+func (o *outage) skipSteadyHours(last, next time.Duration) time.Duration {
+	event := o.outageEnd()
+	if last < o.RestartAt {
+		event = min(event, o.RestartAt)
+	}
+	from, to := next/time.Hour, event/time.Hour
+	if to <= from {
+		return next
+	}
+	o.steady[from]++
+	o.steady[to]--
+	return next + (to-from)*time.Hour
+}
+
+func (o *outage) failedTries(hours int) []int {
+	all, nodes := make([]int, hours), 0
+	for hour, tries := range o.tries {
+		nodes += o.steady[hour]
+		all[hour] = tries + int(math.Round(float64(nodes)*float64(time.Hour)/float64(o.meanDelay)))
+	}
+	return all
 }
