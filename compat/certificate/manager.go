@@ -7,12 +7,16 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
 	certv1 "k8s.io/api/certificates/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
@@ -143,5 +147,73 @@ func (a *adapter) followTemplate(m *manager.Manager, template *csr.Template) {
 			return
 		}
 		template = a.template()
+	}
+}
+
+// connect passes on the current certificate whatever its subject, since the program may have no other credential.
+func (a *adapter) connect(*tls.Certificate) (csr.Client, error) {
+	clientset, err := a.config.ClientsetFn(a.Current())
+	if err != nil {
+		return nil, err
+	}
+	return healthClient{clientset.CertificatesV1().CertificateSigningRequests(), &a.healthy}, nil
+}
+
+// A healthClient notes whether the API server answers. A refusal is an answer.
+type healthClient struct {
+	client  csr.Client
+	healthy *atomic.Bool
+}
+
+func (c healthClient) note(err error) {
+	if !errors.Is(err, context.Canceled) {
+		c.healthy.Store(err == nil || apierrors.IsUnauthorized(err) ||
+			apierrors.ReasonForError(err) != metav1.StatusReasonUnknown && !apierrors.IsUnexpectedServerError(err))
+	}
+}
+
+func (c healthClient) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions,
+) (*certv1.CertificateSigningRequest, error) {
+	created, err := c.client.Create(ctx, request, options)
+	c.note(err)
+	return created, err
+}
+
+func (c healthClient) List(ctx context.Context, options metav1.ListOptions) (*certv1.CertificateSigningRequestList, error) {
+	list, err := c.client.List(ctx, options)
+	c.note(err)
+	return list, err
+}
+
+func (c healthClient) Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+	watcher, err := c.client.Watch(ctx, options)
+	c.note(err)
+	return watcher, err
+}
+
+// observe calls the metric hooks for what happens after the status before, until ctx ends.
+func (c Config) observe(ctx context.Context, m *manager.Manager, before manager.Status) {
+	for ctx.Err() == nil {
+		changed, now := m.StatusChanged(), m.Status()
+		delete(now.Failures, manager.DamagedStore)
+		for cause, count := range now.Failures {
+			for range count - before.Failures[cause] {
+				c.countFailure()
+			}
+		}
+		if c.CertificateRotation != nil && before.Certificate != nil && !maps.Equal(now.Rotations, before.Rotations) {
+			c.CertificateRotation.Observe(time.Since(before.Certificate.NotBefore).Seconds())
+		}
+		before = now
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (c Config) countFailure() {
+	if c.CertificateRenewFailure != nil {
+		c.CertificateRenewFailure.Inc()
 	}
 }

@@ -1,10 +1,13 @@
 package disk
 
 import (
+	"crypto/rand"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 )
 
 // MkdirAll makes the folders that are missing with mode 0755, whatever the
@@ -53,3 +56,24 @@ func CheckFolder(path string) error { return checkAccess(path, folder) }
 
 // CheckKeyFile refuses, on Windows, a file that another unprivileged account owns, or can read or change.
 func CheckKeyFile(path string) error { return checkAccess(path, keyFile) }
+
+// WriteNew is like WriteFile, but fails with fs.ErrExist if path is taken.
+func (w Writer) WriteNew(path string, data []byte, mode fs.FileMode) error {
+	temp := filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+tempMark+rand.Text()[:8])
+	if err := w.WriteFile(temp, data, mode); err != nil {
+		return err
+	}
+	defer func() { _ = w.Remove(temp) }()
+	if err := w.Link(temp, path); err != nil {
+		return err
+	}
+	return syncFolder(filepath.Dir(path))
+}
+
+// CheckPrefix refuses a start of file names that would hide them or lead out of their folder.
+func CheckPrefix(prefix string) error {
+	if prefix == "" || strings.HasPrefix(prefix, ".") || strings.ContainsAny(prefix, "/\\:\x00") {
+		return fmt.Errorf("%q cannot start a file name; use a plain word such as my-agent", prefix)
+	}
+	return nil
+}

@@ -4,8 +4,17 @@ package filewatch
 
 import (
 	"context"
+	"io/fs"
 	"iter"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/fsnotify/fsnotify"
 
 	"github.com/certrotor/certrotor/internal/latest"
 )
@@ -52,4 +61,129 @@ func awaitQuiet(wakeup latest.Wakeup) {
 			return
 		}
 	}
+}
+
+// A notifier turns the file events that matter into wake-ups. It ignores its
+// own failures, for which the poll stands in.
+type notifier struct {
+	wakeup  latest.Wakeup
+	watcher *fsnotify.Watcher
+	entries atomic.Pointer[[]string]
+	relay   sync.WaitGroup
+}
+
+// follow moves the watches to where the paths lead now.
+func (n *notifier) follow(paths []string) {
+	entries := routes(paths)
+	n.entries.Store(&entries)
+	if n.watcher == nil {
+		watcher, err := fsnotify.NewWatcher()
+		if err != nil {
+			return
+		}
+		n.watcher = watcher
+		// On Windows, Add waits for ever unless something else drains the events.
+		n.relay.Go(n.relayEvents)
+	}
+	var wanted []string
+	for _, entry := range entries {
+		// The folder sees a rename. The file sees a write through a bind mount or a hard link.
+		wanted = append(wanted, filepath.Dir(entry))
+		if isRegular(entry) {
+			wanted = append(wanted, entry)
+		}
+	}
+	for _, watched := range n.watcher.WatchList() {
+		if !slices.Contains(wanted, watched) {
+			_ = n.watcher.Remove(watched)
+		}
+	}
+	for _, path := range wanted {
+		_ = n.watcher.Add(path)
+	}
+	if !slices.Equal(entries, routes(paths)) {
+		n.wakeup.Send()
+	}
+}
+
+func (n *notifier) relayEvents() {
+	for {
+		select {
+		case event, open := <-n.watcher.Events:
+			if !open {
+				return
+			}
+			if n.matters(filepath.Clean(event.Name)) {
+				n.wakeup.Send()
+			}
+		case _, open := <-n.watcher.Errors:
+			if !open {
+				return
+			}
+			n.wakeup.Send()
+		}
+	}
+}
+
+// matters ignores case, as some file systems do.
+func (n *notifier) matters(name string) bool {
+	return slices.ContainsFunc(*n.entries.Load(), func(entry string) bool {
+		return strings.EqualFold(name, entry) || strings.EqualFold(name, filepath.Dir(entry))
+	})
+}
+
+func (n *notifier) close() {
+	if n.watcher != nil {
+		_ = n.watcher.Close()
+		n.relay.Wait()
+	}
+}
+
+// maxLinks ends a loop of links.
+const maxLinks = 40
+
+// routes returns the folder entries that decide what the paths hold: each link
+// on the way, and then the file, or the first entry that is missing.
+func routes(paths []string) (entries []string) {
+	for _, path := range paths {
+		if absolute, err := filepath.Abs(path); err == nil {
+			entries = append(entries, route(absolute)...)
+		}
+	}
+	return entries
+}
+
+func route(path string) (links []string) {
+	at, ahead := fromRoot(path)
+	for len(ahead) > 0 && len(links) < maxLinks {
+		at, ahead = filepath.Join(at, ahead[0]), ahead[1:]
+		info, err := os.Lstat(at)
+		if err != nil {
+			break
+		}
+		if info.Mode()&fs.ModeSymlink == 0 {
+			continue
+		}
+		target, err := os.Readlink(at)
+		if err != nil {
+			break
+		}
+		links = append(links, at)
+		root, steps := fromRoot(target)
+		at, ahead = filepath.Dir(at), append(steps, ahead...)
+		if filepath.IsAbs(target) {
+			at = root
+		}
+	}
+	return append(links, at)
+}
+
+func fromRoot(path string) (root string, steps []string) {
+	volume := filepath.VolumeName(path)
+	return volume + string(filepath.Separator), strings.Split(filepath.ToSlash(path[len(volume):]), "/")
+}
+
+func isRegular(path string) bool {
+	info, err := os.Lstat(path)
+	return err == nil && info.Mode().IsRegular()
 }

@@ -7,9 +7,12 @@ package tpm
 
 import (
 	"crypto"
+	"encoding/asn1"
 	"fmt"
+	"math/big"
 
 	"github.com/google/go-tpm/tpm2"
+	"github.com/google/go-tpm/tpm2/transport"
 
 	"github.com/certrotor/certrotor/keys"
 )
@@ -52,3 +55,83 @@ func (d Device) Generate() (crypto.Signer, error) {
 // from the endorsement seed at each use, so it needs no file and outlasts a clear.
 // The TPM is not touched until the key is used: [keys.Check] tells whether it works.
 func (d Device) HostKey() crypto.Signer { return hostKey{d} }
+
+// A session is one operation's use of the TPM. Each object that it loads is flushed at its end.
+type session struct {
+	tpm    transport.TPM
+	chip   *chip
+	loaded []tpm2.TPMHandle
+}
+
+func (s *session) hold(handle tpm2.TPMHandle, name tpm2.TPM2BName) tpm2.NamedHandle {
+	s.loaded = append(s.loaded, handle)
+	return tpm2.NamedHandle{Handle: handle, Name: name}
+}
+
+func (s *session) flush() {
+	for _, handle := range s.loaded {
+		_, _ = tpm2.FlushContext{FlushHandle: handle}.Execute(s.tpm)
+	}
+	s.loaded = nil
+}
+
+// holdLeftovers takes over the objects that a killed process of ours left. A TPM
+// may have only three slots, and without a resource manager nothing else frees them.
+func (s *session) holdLeftovers() {
+	listed, err := tpm2.GetCapability{Capability: tpm2.TPMCapHandles, Property: uint32(tpm2.TPMHTTransient) << 24, PropertyCount: 64}.Execute(s.tpm)
+	if err != nil {
+		return
+	}
+	handles, err := listed.CapabilityData.Data.Handles()
+	if err != nil {
+		return
+	}
+	for _, handle := range handles.Handle {
+		if object, err := (tpm2.ReadPublic{ObjectHandle: handle}).Execute(s.tpm); err == nil && hasOurTemplate(object.OutPublic) {
+			s.hold(handle, object.Name)
+		}
+	}
+}
+
+func (s *session) primary(hierarchy tpm2.TPMHandle, template tpm2.TPMTPublic) (tpm2.NamedHandle, tpm2.TPM2BPublic, error) {
+	created, err := tpm2.CreatePrimary{PrimaryHandle: hierarchy, InPublic: tpm2.New2B(template)}.Execute(s.tpm)
+	if refusesPassword(err) {
+		err = errPassword
+	}
+	if err != nil {
+		return tpm2.NamedHandle{}, tpm2.TPM2BPublic{}, err
+	}
+	return s.hold(created.ObjectHandle, created.Name), created.OutPublic, nil
+}
+
+type loader func(*session) (tpm2.NamedHandle, error)
+
+func (d Device) check(load loader) error {
+	return d.use(func(s *session) error { _, err := load(s); return err })
+}
+
+func (d Device) sign(load loader, digest []byte) (der []byte, err error) {
+	// ECDSA on P-256 takes the first 256 bits of any hash, so each can pass for SHA-256, which every TPM has.
+	digest = padded(digest[:min(len(digest), coordinateSize)])
+	err = d.use(func(s *session) error {
+		key, err := load(s)
+		if err != nil {
+			return err
+		}
+		signed, err := tpm2.Sign{
+			KeyHandle: key, Digest: tpm2.TPM2BDigest{Buffer: digest},
+			InScheme:   tpm2.TPMTSigScheme{Scheme: tpm2.TPMAlgECDSA, Details: tpm2.NewTPMUSigScheme(tpm2.TPMAlgECDSA, &tpm2.TPMSSchemeHash{HashAlg: tpm2.TPMAlgSHA256})},
+			Validation: tpm2.TPMTTKHashCheck{Tag: tpm2.TPMSTHashCheck},
+		}.Execute(s.tpm)
+		if err != nil {
+			return fmt.Errorf("sign: %w", err)
+		}
+		signature, err := signed.Signature.Signature.ECDSA()
+		if err != nil {
+			return err
+		}
+		der, err = asn1.Marshal([]*big.Int{new(big.Int).SetBytes(signature.SignatureR.Buffer), new(big.Int).SetBytes(signature.SignatureS.Buffer)})
+		return err
+	})
+	return der, err
+}
