@@ -28,6 +28,8 @@ type Agent struct {
 	entries latest.Value[[]*entry]
 	// node is the one that was opened last.
 	node atomic.Pointer[node.Node]
+	// conns has the *kube.Conn of each Credentials.
+	conns sync.Map
 	// cas are those that the node follows, or nil.
 	cas atomic.Pointer[[]*x509.Certificate]
 	// statusChanged changes soon after the status of any certificate.

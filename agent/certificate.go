@@ -111,13 +111,15 @@ func (c Certificate) open(a *Agent, p *parts) error {
 
 func (c Certificate) openStore(a *Agent, p *parts) (manager.Store, error) {
 	if c.inSecret() {
-		return secret.New(secret.Config{Name: c.Secret.Name, Keys: c.Keys, Client: freshSecrets(func() (secret.Client, error) {
-			conn, err := a.connect(c.Credentials)
-			if err != nil {
-				return nil, err
-			}
-			return kube.Secrets().On(conn, c.Secret.Namespace)
-		})})
+		conn, err := a.connect(c.Credentials)
+		if err != nil {
+			return nil, err
+		}
+		secrets, err := kube.Secrets().On(conn, c.Secret.Namespace)
+		if err != nil {
+			return nil, err
+		}
+		return secret.New(secret.Config{Name: c.Secret.Name, Keys: c.Keys, Client: secrets})
 	}
 	if err := yieldToKubelet(p, a.log, c.files()); err != nil {
 		return nil, err

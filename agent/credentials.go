@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"reflect"
 
 	"k8s.io/client-go/rest"
 
@@ -14,7 +15,8 @@ import (
 // Credentials reach a cluster. An entry without any uses the identity and the
 // connection of the Node, or the pod's service account if there is no Node.
 type Credentials interface {
-	// RESTConfig may be called for each try, so that a replaced token works.
+	// RESTConfig is called again before requests, so that a replaced token works.
+	// Entries whose Credentials are equal share one connection.
 	RESTConfig() (*rest.Config, error)
 }
 
@@ -30,10 +32,37 @@ func (c Config) defaultCredentials() Credentials {
 
 func (defaultCredentials) RESTConfig() (*rest.Config, error) { return rest.InClusterConfig() }
 
+// restConfig returns a config that sends through the Conn of connect.
 func (a *Agent) restConfig(credentials Credentials) (*rest.Config, error) {
-	if shared, ok := credentials.(defaultCredentials); !ok || shared.node == nil {
-		return credentials.RESTConfig()
+	conn, err := a.connect(credentials)
+	if err != nil {
+		return nil, err
 	}
+	return conn.RESTConfig(), nil
+}
+
+// connect returns a Conn that reads the credentials afresh. Equal Credentials share one.
+func (a *Agent) connect(credentials Credentials) (*kube.Conn, error) {
+	if shared, ok := credentials.(defaultCredentials); ok && shared.node != nil {
+		return kube.Open(a.nodeConfig)
+	}
+	if !reflect.ValueOf(credentials).Comparable() {
+		return kube.Open(credentials.RESTConfig)
+	}
+	if kept, ok := a.conns.Load(credentials); ok {
+		conn := kept.(*kube.Conn)
+		return conn, conn.Check()
+	}
+	conn, err := kube.Open(credentials.RESTConfig)
+	if err != nil {
+		return nil, err
+	}
+	kept, _ := a.conns.LoadOrStore(credentials, conn)
+	return kept.(*kube.Conn), nil
+}
+
+// nodeConfig sends over the node's own connection.
+func (a *Agent) nodeConfig() (*rest.Config, error) {
 	host := a.node.Load()
 	if host == nil {
 		return nil, errors.New("the node is not running")
@@ -43,14 +72,6 @@ func (a *Agent) restConfig(credentials Credentials) (*rest.Config, error) {
 		config.Wrap(func(next http.RoundTripper) http.RoundTripper { return afterBootstrap{client, next} })
 	}
 	return config, nil
-}
-
-func (a *Agent) connect(credentials Credentials) (*kube.Conn, error) {
-	config, err := a.restConfig(credentials)
-	if err != nil {
-		return nil, err
-	}
-	return kube.Connect(config)
 }
 
 // afterBootstrap holds requests back while the node has no client certificate.

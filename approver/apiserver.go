@@ -16,6 +16,7 @@ import (
 
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/names"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 const apiServerService = "kubernetes"
@@ -26,15 +27,17 @@ func (l *loop) followService(ctx context.Context) {
 	stream := listwatch.Stream[*corev1.Service, *corev1.ServiceList]{API: l.config.Services, FieldSelector: listwatch.ByName(apiServerService)}
 	l.startSource(ctx, errors.New("still reading the API server's Service IP"), func(setErr func(error)) {
 		known := false
+		var fault retry.Fault
 		for service, err := range stream.One(ctx) {
 			ips := clusterIPs(service)
 			switch {
 			case err != nil:
-				err = l.warnOfRead("the Service default/kubernetes", err)
+				err = l.readFailed(&fault, "the Service default/kubernetes", err)
 			case len(ips) == 0:
 				err = errors.New("the Service default/kubernetes is missing or has no IP; the API server creates it")
 				l.config.Logger.Warn("the API server's Service IP is not published", "error", err)
 			default:
+				fault = retry.Fault{}
 				l.post(ctx, func() { l.reserveServiceIPs(ips) })
 			}
 			if !known {

@@ -111,7 +111,7 @@ func (b *backlog) wakeAt(r *request, at time.Time) {
 
 func (b *backlog) backOff(r *request, atLeast time.Duration) {
 	r.phase = delayed
-	delay := max(atLeast, r.backoff.Fail())
+	delay := r.backoff.FailAfter(atLeast)
 	b.wakeAt(r, time.Now().Add(delay))
 }
 

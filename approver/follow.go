@@ -14,6 +14,7 @@ import (
 
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // A mirror is the loop's copy of one kind of object.
@@ -28,15 +29,17 @@ type mirror[T listwatch.Object] struct {
 // follow keeps m current until ctx ends. Only digest runs outside the loop's goroutine.
 func follow[T listwatch.Object, L listwatch.List](ctx context.Context, l *loop, stream listwatch.Stream[T, L], m mirror[T]) {
 	l.startSource(ctx, errListing(m.kind), func(setErr func(error)) {
+		stream.Resume = true
 		var listed map[string]bool
 		var currentSince time.Time
 		var gap error
+		var fault retry.Fault
 		for event, err := range stream.Events(ctx) {
 			switch {
 			case err != nil:
-				setErr(l.warnOfRead(m.kind, err))
+				setErr(l.readFailed(&fault, m.kind, err))
 			case event.Kind == listwatch.Current:
-				currentSince = time.Now()
+				currentSince, fault = time.Now(), retry.Fault{}
 				setErr(nil)
 			case event.Kind == listwatch.Interrupted:
 				// A watch that ends as soon as it is open continues the same gap.
@@ -135,9 +138,10 @@ func (l *loop) admit(r *request) {
 
 func errListing(kind string) error { return fmt.Errorf("still listing %s", kind) }
 
-func (l *loop) warnOfRead(what string, err error) error {
+// readFailed explains err, and logs it unless fault has it already.
+func (l *loop) readFailed(fault *retry.Fault, what string, err error) error {
 	err = fmt.Errorf("cannot watch %s: %w", what, l.withAdvice(err))
-	l.config.Logger.Warn("reading from the API failed; trying again", "error", err)
+	fault.Set(err, func() { l.config.Logger.Warn("reading from the API failed; trying again", "error", err) })
 	return err
 }
 

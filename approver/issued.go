@@ -12,11 +12,11 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/util/retry"
 
 	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // records are what issued CSRs add to the pins. A CSR is deleted after an hour.
@@ -114,7 +114,7 @@ func (l *loop) startListing(ctx context.Context) {
 			continue
 		}
 		write := func(ctx context.Context) error {
-			return retry.RetryOnConflict(retry.DefaultRetry, func() error { return l.list(ctx, host, issued) })
+			return retry.OnConflict().Do(ctx, func() error { return l.list(ctx, host, issued) })
 		}
 		l.successors.start(ctx, l, "the certificate of "+host+" in the Role "+pin.SuccessorsName, write, func() {
 			if l.successors.unlisted[host] = l.successors.unlisted[host][len(issued):]; len(l.successors.unlisted[host]) == 0 {

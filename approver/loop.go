@@ -10,6 +10,7 @@ import (
 	certv1 "k8s.io/api/certificates/v1"
 
 	"github.com/certrotor/certrotor/internal/hosts/pin"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // verdictsPerTurn is how many requests are judged before the loop reads its next change.
@@ -28,6 +29,7 @@ type loop struct {
 	sourceErrs []error
 
 	writes     int
+	writeFault retry.Fault
 	lookups    lookups
 	records    records
 	successors successors

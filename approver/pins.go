@@ -15,7 +15,6 @@ import (
 	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/retry"
-	"github.com/certrotor/certrotor/internal/wallclock"
 )
 
 func (l *loop) followPins(ctx context.Context) {
@@ -59,21 +58,17 @@ func (l *loop) wakeAll() { l.backlog.wake(slices.Collect(maps.Keys(l.backlog.byN
 
 func (l *loop) readClusterID(ctx context.Context) {
 	l.startSource(ctx, errors.New("still reading the cluster's ID"), func(setErr func(error)) {
-		var backoff retry.Counter
-		for ctx.Err() == nil {
+		log := func(err error) { setErr(l.readFailed(new(retry.Fault), "the namespace kube-system", err)) }
+		_ = retry.Loop{Log: log}.Do(ctx, func() error { // It fails only once ctx has ended.
 			readCtx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
+			defer cancel()
 			namespace, err := l.config.Hosts.Namespaces.Get(readCtx, metav1.NamespaceSystem, metav1.GetOptions{})
-			cancel()
-			switch {
-			case err == nil:
+			if err == nil {
 				l.post(ctx, func() { l.cluster.id = string(namespace.UID) })
 				setErr(nil)
-				return
-			case ctx.Err() == nil:
-				setErr(l.warnOfRead("the namespace kube-system", err))
-				wallclock.Sleep(ctx, max(backoff.Fail(), listwatch.RetryAfter(err)))
 			}
-		}
+			return err
+		})
 	})
 }
 
@@ -103,7 +98,7 @@ func (l *loop) startPinning(ctx context.Context, r *request, v *verdict) {
 			r.phase = idle
 			l.backlog.wakeAt(r, time.Now().Add(r.backoff.Fail()))
 		default:
-			l.backlog.backOff(r, listwatch.RetryAfter(err))
+			l.backlog.backOff(r, retry.After(err))
 		}
 	})
 }

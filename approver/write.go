@@ -35,11 +35,18 @@ func (l *loop) startWrite(ctx context.Context, what string, write func(context.C
 		if ctx.Err() != nil {
 			return
 		}
-		l.post(ctx, func() { finish(err) })
-		if err != nil && !isOvertaken(err) {
+		failed := err != nil && !isOvertaken(err)
+		l.post(ctx, func() {
+			l.writeFault.Set(err, func() {
+				if failed {
+					l.config.Logger.Warn("a write failed; trying again", "write", what, "error", l.withAdvice(err))
+				}
+			})
+			finish(err)
+		})
+		if failed {
 			l.stats.countWriteFailure()
-			l.config.Logger.Warn("a write failed; trying again", "write", what, "error", l.withAdvice(err))
-			wallclock.Sleep(ctx, max(failedWritePause, listwatch.RetryAfter(err)))
+			wallclock.Sleep(ctx, max(failedWritePause, retry.After(err)))
 		}
 		l.post(ctx, func() { l.writes-- })
 	})
@@ -61,7 +68,7 @@ func (w *serialWriter) start(ctx context.Context, l *loop, what string, write fu
 			done()
 			return
 		}
-		pause := w.backoff.Fail()
+		pause := w.backoff.FailAfter(retry.After(err))
 		l.helpers.Go(func() {
 			wallclock.Sleep(ctx, pause)
 			l.post(ctx, func() { w.busy = false })
@@ -91,7 +98,7 @@ func (l *loop) startVerdict(ctx context.Context, r *request, v *verdict) {
 			l.backlog.enqueue(r)
 		default:
 			// After a conflict the watch brings the newer version, which ends this wait early.
-			l.backlog.backOff(r, listwatch.RetryAfter(err))
+			l.backlog.backOff(r, retry.After(err))
 		}
 	})
 }

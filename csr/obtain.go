@@ -1,10 +1,12 @@
 package csr
 
 import (
+	"cmp"
 	"context"
 	"crypto"
 	"crypto/tls"
 	"fmt"
+	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -14,6 +16,7 @@ import (
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // Client is the part of the API that a request needs. A clientset's
@@ -33,9 +36,13 @@ const (
 	AwaitingSignature Stage = "approved, awaiting the signer"
 )
 
+// busyPatience is how long Obtain keeps to itself that a busy server turns its reads away.
+const busyPatience = 2 * time.Minute
+
 // Obtain creates the request, or finds it again, and waits as long as it takes
 // for the certificate. That costs two API requests: a create and a watch. If
-// progress is not nil, it is told the Stage at each sight of the request.
+// progress is not nil, it is told the Stage at each sight of the request. A watch
+// that gets 429 or 503 is tried again for two minutes, with no further create.
 //
 // The result has the signer's whole chain and the request's key. Its names,
 // usages and dates are the caller's to judge.
@@ -65,10 +72,16 @@ func (r *Request) Obtain(ctx context.Context, client Client, progress func(Stage
 			return pair, err
 		}
 	}
+	var busySince time.Time
 	for found, err := range stream.One(ctx) {
 		if err != nil {
+			busySince = cmp.Or(busySince, time.Now())
+			if retry.IsBusy(err) && time.Since(busySince)+retry.After(err) < busyPatience {
+				continue
+			}
 			return nil, fmt.Errorf("follow request %s: %w", r.name, err)
 		}
+		busySince = time.Time{}
 		if pair, err := r.examine(ours, found, progress); pair != nil || err != nil {
 			return pair, err
 		}

@@ -12,6 +12,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/test/testpki"
@@ -105,4 +107,24 @@ func TestWaitingEndsWithTheContext(t *testing.T) {
 			t.Errorf("got %v", err)
 		}
 	})
+}
+
+func TestARefusedWatchRepeatsNoCreateAndIsReportedIfItLasts(t *testing.T) {
+	for refusedFor, issued := range map[time.Duration]bool{time.Minute: true, time.Hour: false} {
+		synctest.Test(t, func(t *testing.T) {
+			began, others := time.Now(), 0
+			cluster := fake.New(fake.Config{Decide: fake.ApproveAll, Fault: func(c fake.Call) error {
+				if c.Verb != "watch" {
+					others++
+				} else if time.Since(began) < refusedFor {
+					return apierrors.NewTooManyRequests("", 1)
+				}
+				return nil
+			}})
+			pair, _, err := obtainWhile(t, requestFor(testpki.NewKey()), cluster.CSRs())
+			if (pair != nil) != issued || apierrors.IsTooManyRequests(err) == issued || others != 1 || time.Since(began) > 3*time.Minute {
+				t.Errorf("%d calls besides watches in %v: %v", others, time.Since(began), err)
+			}
+		})
+	}
 }

@@ -14,17 +14,18 @@ func APIBackoff() Backoff { return Backoff{Min: time.Second, Max: 30 * time.Seco
 // slower than [APIBackoff] because each try leaves an object in the cluster.
 func RefusalBackoff() Backoff { return Backoff{Min: 10 * time.Second, Max: 30 * time.Minute} }
 
-// Delay returns the wait after the given number of failures in a row. The
-// random number, from 0 to 1 as from rand.Float64, adds up to a quarter; the
-// result stays between Min and Max.
+// Delay returns the wait after the given number of failures in a row. The longest
+// wait starts a quarter above Min, and doubles. The random number, from 0 to 1 as
+// from rand.Float64, picks a wait between half of that and all of it, so that
+// clients which failed together drift apart. The result stays between Min and Max.
 func (b Backoff) Delay(failures int, random float64) time.Duration {
-	longestBase := max(b.Min, b.Max/5*4)
-	base := b.Min
-	for ; failures > 1 && base > 0 && base < longestBase; failures-- {
-		base *= 2
+	limit, longest := max(b.Min, b.Max), b.Min+b.Min/4
+	for ; failures > 1 && longest > 0 && longest < limit; failures-- {
+		longest *= 2
 	}
-	base = min(base, longestBase)
-	return min(base+time.Duration(random*float64(base/4)), max(b.Min, b.Max))
+	longest = min(longest, limit)
+	shortest := max(b.Min, longest/2)
+	return shortest + time.Duration(random*float64(longest-shortest))
 }
 
 // NearExpiry lowers Max to a quarter of the time that a certificate has left,

@@ -29,7 +29,7 @@ func ExampleBackoff() {
 	}
 	// Output:
 	// 1.125s
-	// 4.5s
-	// 18s
-	// 27s
+	// 3.75s
+	// 15s
+	// 22.5s
 }

@@ -22,7 +22,7 @@ func wantBackOff(t *testing.T, times []time.Time, least, most time.Duration) {
 		}
 		gaps[gap] = true
 	}
-	if gap < most*4/5 || len(gaps) < len(times)*9/10-1 {
+	if gap < most/2 || len(gaps) < len(times)*9/10-1 {
 		t.Fatalf("the last wait is %v, and %d of %d differ", gap, len(gaps), len(times)-1)
 	}
 }

@@ -94,7 +94,7 @@ func TestUnstorableCertificateIsServedAndTheWriteRetried(t *testing.T) {
 		pass(time.Hour)
 		s.wantServed("a.test")
 		s.wantCause("no space left")
-		if got := s.Status().Failures[manager.StoreError]; got < 120 || got > 160 || s.log.Count("no space left") != 1 {
+		if got := s.Status().Failures[manager.StoreError]; got < 140 || got > 190 || s.log.Count("no space left") != 1 {
 			s.t.Errorf("%d failed writes in an hour, logged %d times", got, s.log.Count("no space left"))
 		}
 		s.disk.noSave.Store(false)

@@ -4,9 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/certrotor/certrotor/internal/retry"
-
 	"github.com/certrotor/certrotor/internal/names"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/jitter"
 )
 
@@ -52,7 +51,7 @@ func (p *pace) changed(now time.Time) { p.changesPaid = later(p.changesPaid, now
 
 func (p *pace) apiFailed(asked names.Set, now time.Time, retryAfter time.Duration) {
 	p.failedNames, p.afterAnswer = asked, time.Time{}
-	p.afterError = now.Add(p.apiErrors.Fail())
+	p.afterError = now.Add(p.apiErrors.FailAfter(retryAfter))
 	p.retryAfter = now.Add(retryAfter)
 }
 

@@ -45,7 +45,7 @@ func TestBadAnswerNeverReplacesAGoodCertificate(t *testing.T) {
 				good := s.Current()
 				s.set(signing(edit))
 				s.renew()
-				pass(time.Minute)
+				pass(40 * time.Second)
 				s.wantCurrent(good)
 				s.wantCause(cause)
 				s.wantRequests(4)

@@ -148,13 +148,14 @@ func (r *router) adopt(ctx context.Context, cas []*x509.Certificate) error {
 	used, bundle := r.link.route.Load().File, encodeCAs(cas)
 	if !bytes.Equal(bundle, used.CA) {
 		// The connections that are open may be older than the server's certificate.
+		// A handshake proves all that the bundle is for, and does not wait in a busy server's queue.
 		candidate, err := r.routeTo(used.WithCA(bundle))
 		if err == nil {
-			err = r.try(ctx, candidate)
+			err = r.link.Handshake(ctx, candidate.target(r.ownCertificate()))
 		}
 		if unverified, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 			return fmt.Errorf("the API server does not verify under the new CA bundle: %w", unverified.Err)
-		} else if err != nil && !errors.Is(err, errUnauthorized) {
+		} else if err != nil {
 			return fmt.Errorf("cannot check the new CA bundle against the API server: %w", err)
 		}
 	}

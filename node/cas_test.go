@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/node"
@@ -117,6 +118,20 @@ func TestTheKubeconfigsCAsStandInUntilABundleComes(t *testing.T) {
 			if file := testfiles.Read(filepath.Join(h.config.Dir, node.CAFile)); !bytes.HasSuffix(file, h.cluster.CABundle()) || bytes.Count(file, []byte("BEGIN")) != 1 {
 				h.Errorf("the file has:\n%s", file)
 			}
+		}
+	})
+}
+
+func TestABundleIsAdoptedWhileTheServerAnswersNoRequest(t *testing.T) {
+	onHost(t, func(h *host) {
+		h.config.FollowCAs = true
+		h.boot()
+		h.takeCalls()
+		h.configure(fake.Config{Fault: func(fake.Call) error { return fake.ErrSilence }})
+		h.cluster.AddCA()
+		h.offer(h.cluster.CABundle())
+		if calls := h.takeCalls(); len(calls) > 0 || !bytes.Equal(h.CAs(), h.cluster.CABundle()) {
+			h.Errorf("calls %q; %+v", calls, h.Status())
 		}
 	})
 }

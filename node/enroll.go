@@ -25,8 +25,6 @@ type enrolment struct {
 	// tried is the bootstrap kubeconfig as it was then, and link the last one that it opened.
 	tried atomic.Pointer[bootstrapReading]
 	link  atomic.Pointer[link]
-	// prepared is link, if that is connecting ahead of its first request.
-	prepared atomic.Pointer[link]
 	// file is the kubeconfig whose credentials filed the request.
 	file latest.Value[kubeconfig.File]
 	// clusterID is the one that the API server gave for a proof.
@@ -139,9 +137,6 @@ func (n *Node) connectAs(path string) (*link, error) {
 	pair, err := n.usablePair(file)
 	if err != nil && !file.HasToken() {
 		return nil, err
-	}
-	if l := n.enrolment.prepared.Swap(nil); l != nil && l.route.Load().isFor(file, pair) {
-		return l, nil
 	}
 	config, err := file.WithToken()
 	if err != nil {

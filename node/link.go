@@ -33,10 +33,6 @@ func (r *route) target(certificate *tls.Certificate) connpool.Target {
 	return connpool.Target{Config: r.config, Certificate: cmp.Or(r.pair, certificate)}
 }
 
-func (r *route) isFor(file *kubeconfig.File, pair *tls.Certificate) bool {
-	return r.Path == file.Path && r.SameServer(file) && r.SameUser(file) && samePair(r.pair, pair)
-}
-
 // routeTo has the user's credentials only if the node keeps no client certificate.
 func (n *Node) routeTo(file *kubeconfig.File) (*route, error) {
 	if !n.config.NoClient {

@@ -88,7 +88,7 @@ func (n *Node) newManagers(file *kubeconfig.File) error {
 		}
 		config := manager.Config{
 			Spec: c.clientSpec(), Template: &csr.Template{Subject: c.subject()}, ClientFor: n.clientFor,
-			Store: clientStore{files, n}, Logger: c.Logger.With("certificate", "client"),
+			Store: files, Logger: c.Logger.With("certificate", "client"),
 		}
 		// kubeadm embeds the first certificate, and deletes the bootstrap file.
 		if pair, _ := c.pairOutsideStore(file); c.owns(pair) {
@@ -142,10 +142,7 @@ func (n *Node) Run(ctx context.Context) error {
 		running.Go(func() { n.followIssuer(ctx, stored) })
 	}
 	if n.client != nil {
-		running.Go(func() {
-			n.prepareBootstrap()
-			clientErr = n.client.Run(ctx)
-		})
+		running.Go(func() { clientErr = n.client.Run(ctx) })
 	}
 	if n.serving != nil {
 		running.Go(func() { servingErr = n.serving.Run(ctx) })

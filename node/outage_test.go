@@ -62,7 +62,7 @@ func TestRetryAfterIsObeyed(t *testing.T) {
 		if calls := h.takeCalls(); len(calls) != 1 {
 			h.Errorf("calls %q", calls)
 		}
-		h.pass(2 * time.Second)
+		h.pass(31 * time.Second)
 		h.check(h.Ready())
 	})
 }
@@ -121,4 +121,30 @@ func TestFollowsTheCAFile(t *testing.T) {
 		h.pass(10 * time.Second)
 		h.wantServing("DNS:new.test")
 	})
+}
+
+func TestAGoodListEndsNoOtherBackoff(t *testing.T) {
+	for _, refusal := range []error{apierrors.NewTooManyRequests("", 1), apierrors.NewInternalError(fake.ErrLostReply)} {
+		onHost(t, func(h *host) {
+			h.boot()
+			h.configure(fake.Config{Fault: func(call fake.Call) error {
+				switch call.Verb {
+				case "watch":
+					return refusal
+				case "create":
+					return apierrors.NewInternalError(fake.ErrLostReply)
+				}
+				return nil
+			}})
+			h.Serving().Renew()
+			h.cluster.CloseWatches()
+			h.pass(time.Minute)
+			h.takeCalls()
+			h.pass(time.Hour)
+			// The longest back-off allows 160 an hour.
+			if creates := len(slices.DeleteFunc(h.takeCalls(), func(call string) bool { return call != "create csr" })); creates < 140 || creates > 180 {
+				h.Errorf("%d creates in an hour", creates)
+			}
+		})
+	}
 }

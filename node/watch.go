@@ -63,11 +63,14 @@ func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, used *ro
 	for ctx.Err() == nil {
 		pairChanged, routeChanged := changed(n.client), n.link.route.Changed()
 		if newPair, next := n.ownCertificate(), n.link.route.Load(); newPair != pair || next.config != used.config {
-			if n.Status().WatchErr != nil || n.client != nil && newPair == nil || !next.SameAddress(used.File) {
+			// A busy server is no less so for new credentials, so its back-offs go on.
+			err := n.Status().WatchErr
+			if err != nil && !retry.IsBusy(err) || n.client != nil && newPair == nil || !next.SameAddress(used.File) {
 				return
 			}
-			pair, used = newPair, next
-			n.retry()
+			if pair, used = newPair, next; err == nil {
+				n.retry()
+			}
 		}
 		select {
 		case <-ctx.Done():
@@ -88,6 +91,7 @@ func (n *Node) retry() {
 func (n *Node) watch(ctx context.Context) {
 	stream := listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: n.link.nodes, FieldSelector: listwatch.ByName(n.config.Name)}
 	var fault retry.Fault
+	failures := 0
 	for object, err := range stream.One(ctx) {
 		unread := n.object.Load().unknown != nil
 		if err != nil {
@@ -96,8 +100,16 @@ func (n *Node) watch(ctx context.Context) {
 		if err == nil || unread {
 			n.object.Store(&nodeReading{object, err})
 		}
-		if fmt.Sprint(err) != fmt.Sprint(n.Status().WatchErr) {
+		if !retry.Same(err, n.Status().WatchErr) {
 			n.updateStatus(func(s *Status) { s.WatchErr = err })
+		}
+		// The end of an outage ends the managers' back-offs too. A list that gets past
+		// a rate limit is no such end, and neither is one between two failed watches.
+		if err == nil && failures > 1 && !retry.IsBusy(fault.Err()) {
+			n.retry()
+		}
+		if failures++; err == nil {
+			failures = 0
 		}
 		fault.Set(err, func() {
 			if err != nil {
@@ -105,7 +117,6 @@ func (n *Node) watch(ctx context.Context) {
 				return
 			}
 			n.config.Logger.Info("the Node can be read again")
-			n.retry()
 		})
 	}
 }

@@ -84,10 +84,8 @@ func (b *builder) connect() (*kube.Conn, error) {
 	if credentials == nil {
 		credentials = rest.InClusterConfig
 	}
-	config, err := credentials()
-	if err == nil {
-		b.conn, err = kube.Connect(config)
-	}
+	var err error
+	b.conn, err = kube.Open(credentials)
 	return b.conn, err
 }
 

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/client-go/rest"
+
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/internal/test/testrun"
 	"github.com/certrotor/certrotor/trust"
@@ -175,5 +177,30 @@ func TestATargetThatCannotBeWatchedIsStillRepaired(t *testing.T) {
 		c.expect(t, time.Hour, "a")
 		c.install(hooks, nil)
 		c.expect(t, time.Minute, "a")
+	})
+}
+
+func TestAReplacedTokenTakesEffect(t *testing.T) {
+	simulate(t, func(t *testing.T, c *cluster) {
+		var token atomic.Pointer[string]
+		token.Store(new("expired"))
+		c.setIntercept(func(r *http.Request) int {
+			if r.Header.Get("Authorization") != "Bearer new" {
+				return http.StatusUnauthorized
+			}
+			return 0
+		})
+		c.publish("ca", ca("a"))
+		c.install(hooks, nil)
+		config := c.toHooks("ca")
+		config.Cluster = func() (*rest.Config, error) {
+			config, err := c.config()
+			config.BearerToken = *token.Load()
+			return config, err
+		}
+		start(t, config)
+		c.expect(t, time.Minute, "")
+		token.Store(new("new"))
+		c.expect(t, 31*time.Second, "a")
 	})
 }

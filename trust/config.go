@@ -36,8 +36,9 @@ type Config struct {
 	// Overlap is how long a CA stays in caBundle targets after it has left the
 	// sources. Nil means [DefaultOverlap]; zero is for a compromised CA.
 	Overlap *time.Duration
-	// Cluster returns the credentials. It is called once, and only if a source
-	// or a target is in the cluster. The default is [rest.InClusterConfig].
+	// Cluster returns the credentials. It is called only if a source or a target is in
+	// the cluster: by [New], and again before requests, so that a replaced token takes
+	// effect. The default is [rest.InClusterConfig].
 	Cluster func() (*rest.Config, error)
 	// SSHKeyFile is the private key for SFTP targets. The default is the first
 	// of id_ed25519, id_ecdsa and id_rsa in ~/.ssh. It is read for each connection.

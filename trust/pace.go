@@ -4,7 +4,6 @@ import (
 	"errors"
 	"time"
 
-	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/trust/internal/bundle"
 )
@@ -39,7 +38,8 @@ type pause struct {
 }
 
 func (p *pace) failed(err error, now time.Time) pause {
-	return pause{hold: listwatch.RetryAfter(err), until: now.Add(p.failures.Fail())}
+	asked := retry.After(err)
+	return pause{hold: asked, until: now.Add(p.failures.FailAfter(asked))}
 }
 
 // succeeded returns a pause with a hold if the target is contested.

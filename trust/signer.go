@@ -33,7 +33,7 @@ func newSignerSource(b *builder, signer string) (source, error) {
 		if err != nil {
 			return nil, err
 		}
-		streams = append(streams, object.Stream{API: api, FieldSelector: fields.OneTermEqualSelector("spec.signerName", signer).String()})
+		streams = append(streams, object.Stream{API: api, Resume: true, FieldSelector: fields.OneTermEqualSelector("spec.signerName", signer).String()})
 	}
 	return streams.follow, nil
 }
@@ -59,16 +59,17 @@ func (s signerSource) follow(ctx context.Context) iter.Seq2[*bundle.Bundle, erro
 
 // followVersion reports true if the version is not served, or not any more.
 func followVersion(ctx context.Context, stream object.Stream, yield func(*bundle.Bundle, error) bool) (unserved bool) {
-	texts, listing := map[string]string{}, false
+	texts, listing, failed := map[string]string{}, false, false
 	for event, err := range stream.Events(ctx) {
 		switch {
 		case apierrors.IsNotFound(err):
 			return true
 		case err != nil:
-			if !yield(nil, err) {
+			if failed = true; !yield(nil, err) {
 				return false
 			}
 			continue
+		case event.Kind == listwatch.Current && failed:
 		case event.Kind == listwatch.Listing:
 			clear(texts)
 			listing = true
@@ -81,7 +82,7 @@ func followVersion(ctx context.Context, stream object.Stream, yield func(*bundle
 		default:
 			continue
 		}
-		if !listing && !yield(mergeByName(texts)) {
+		if failed = false; !listing && !yield(mergeByName(texts)) {
 			return false
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/truststatus"
 )
 
@@ -83,7 +84,7 @@ func (t *tracker) record(changed bool, err error) (newFault bool) {
 			t.log.Info("all is right again")
 		}
 		s.GoodAt = time.Now()
-	case s.Err == nil || rootCause(s.Err) != rootCause(err):
+	case !retry.Same(rootCause(s.Err), rootCause(err)):
 		s.Failures++
 		newFault = true
 	}
@@ -91,12 +92,12 @@ func (t *tracker) record(changed bool, err error) (newFault bool) {
 	return newFault
 }
 
-// rootCause leaves out what differs between tries, such as a port or a query.
-func rootCause(err error) string {
+// rootCause leaves out the step at which a fault showed, such as a list or a watch.
+func rootCause(err error) error {
 	for errors.Unwrap(err) != nil {
 		err = errors.Unwrap(err)
 	}
-	return err.Error()
+	return err
 }
 
 func (t *tracker) snapshot() EndpointStatus {

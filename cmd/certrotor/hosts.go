@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"io"
 	"net/url"
@@ -14,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/certrotor/certrotor/internal/hosts"
+	"github.com/certrotor/certrotor/internal/kube"
 )
 
 func newHostsCommand() *cobra.Command {
@@ -42,21 +42,17 @@ The cluster needs deploy/hosts and "certrotor approve --hosts".`,
 	return cmd
 }
 
-func (f *operatorFlags) readHosts(ctx context.Context) (*hosts.Registry, error) {
-	conn, err := f.dial()
+func (f *operatorFlags) readHosts(cmd *cobra.Command) (*hosts.Registry, error) {
+	conn, err := f.dialPatiently(cmd)
 	if err != nil {
 		return nil, err
 	}
-	return hosts.Read(ctx, conn)
+	return hosts.Read(cmd.Context(), conn)
 }
 
 // protectHosts only warns, since whoever may pin a host need not have the right to write an admission policy.
-func (f *operatorFlags) protectHosts(cmd *cobra.Command) {
-	conn, err := f.dial()
-	if err == nil {
-		err = hosts.Protect(cmd.Context(), conn)
-	}
-	if err != nil {
+func protectHosts(cmd *cobra.Command, conn *kube.Conn) {
+	if err := hosts.Protect(cmd.Context(), conn); err != nil {
 		cmd.PrintErrf("warning: the pins and revocations may be unprotected; as an administrator, run certrotor hosts enforce: %s\n", oneLine(err.Error()))
 	}
 }
@@ -74,7 +70,7 @@ func newHostsListCommand() *cobra.Command {
 			if format != "text" && format != "json" {
 				return fmt.Errorf("--output %q is neither text nor json", format)
 			}
-			registry, err := operator.readHosts(cmd.Context())
+			registry, err := operator.readHosts(cmd)
 			if err != nil {
 				return err
 			}
@@ -138,11 +134,15 @@ it can go into a disk image.`,
 			if err != nil {
 				return err
 			}
-			text, err := hosts.Kubeconfig(cmd.Context(), config, server)
+			conn, err := operator.dialPatiently(cmd)
 			if err != nil {
 				return err
 			}
-			operator.protectHosts(cmd)
+			text, err := hosts.Kubeconfig(cmd.Context(), conn, config, server)
+			if err != nil {
+				return err
+			}
+			protectHosts(cmd, conn)
 			_, err = cmd.OutOrStdout().Write(text)
 			return err
 		},

@@ -58,12 +58,12 @@ func (f *hostsAddFlags) run(cmd *cobra.Command, args []string) error {
 	}
 	registry := hosts.Empty()
 	if f.format == "text" {
-		if registry, err = f.operator.readHosts(cmd.Context()); err != nil {
+		if registry, err = f.operator.readHosts(cmd); err != nil {
 			return err
 		}
 	}
 	if !f.options.DryRun {
-		f.operator.protectHosts(cmd)
+		protectHosts(cmd, registry.Conn())
 	}
 	var failure error
 	for _, host := range slices.Sorted(maps.Keys(keys)) {
@@ -115,7 +115,7 @@ func (f *hostsAddFlags) readKeys(cmd *cobra.Command, args []string) (map[string]
 	if !strings.HasPrefix(args[1], "SHA256:") {
 		return readKeyFile(cmd, host, args[1])
 	}
-	registry, err := f.operator.readHosts(cmd.Context())
+	registry, err := f.operator.readHosts(cmd)
 	if err != nil {
 		return nil, err
 	}

@@ -19,7 +19,7 @@ func onOneHost(cmd *cobra.Command, change func(registry *hosts.Registry, host st
 		if err != nil {
 			return err
 		}
-		registry, err := operator.readHosts(cmd.Context())
+		registry, err := operator.readHosts(cmd)
 		if err != nil {
 			return err
 		}
@@ -133,7 +133,7 @@ an upgrade, a restore, or an edit of that Secret.`,
 		Example: "  certrotor hosts enforce",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			registry, err := operator.readHosts(cmd.Context())
+			registry, err := operator.readHosts(cmd)
 			if err != nil {
 				return err
 			}

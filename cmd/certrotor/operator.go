@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/rest"
 
@@ -26,16 +27,25 @@ func (f *operatorFlags) restConfig() (*rest.Config, error) {
 	return kubeconfig.Find(f.kubeconfig, f.context, nil)
 }
 
+// dial returns a Conn that follows the files.
 func (f *operatorFlags) dial() (*kube.Conn, error) {
-	config, err := f.restConfig()
-	if err != nil {
+	if _, err := f.restConfig(); err != nil {
 		return nil, err
 	}
-	conn, err := kube.Connect(config)
+	conn, err := kube.Open(f.restConfig)
 	if err != nil {
 		return nil, fmt.Errorf("%w; check --kubeconfig and --context", err)
 	}
 	return conn, nil
+}
+
+// dialPatiently is for a command that ends. It waits for a busy server, and says so once.
+func (f *operatorFlags) dialPatiently(cmd *cobra.Command) (*kube.Conn, error) {
+	conn, err := f.dial()
+	if err != nil {
+		return nil, err
+	}
+	return conn.Patient(func(err error) { cmd.PrintErrf("warning: %v; waiting\n", err) }), nil
 }
 
 // credentials are operatorFlags for package agent.

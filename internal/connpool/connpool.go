@@ -4,6 +4,7 @@
 package connpool
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -35,9 +36,8 @@ type Transport struct {
 	target func() Target
 	dial   func(ctx context.Context, network, address string) (net.Conn, error)
 
-	mu sync.Mutex
-	// prepared, if not nil, takes pool's place once its Target is that of the moment.
-	pool, prepared *pool
+	mu   sync.Mutex
+	pool *pool
 }
 
 // New checks the first Target, and sends nothing. The dial function may be nil.
@@ -65,16 +65,13 @@ func (t *Transport) send(request *http.Request, pick func(*pool) (http.RoundTrip
 	if err == nil {
 		next, err = pick(p)
 	}
-	if err == nil {
-		err = p.early.await(request.Context())
-	}
 	if err != nil {
 		if request.Body != nil {
 			_ = request.Body.Close()
 		}
 		return nil, err
 	}
-	response, err := next.RoundTrip(t.redirect(request, p.server))
+	response, err := next.RoundTrip(Redirect(request, t.origin, p.server))
 	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
 		p.outdated.Store(true) // Its CA file may have changed.
 	}
@@ -85,10 +82,6 @@ func (t *Transport) current() (*pool, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	target := t.target()
-	if t.prepared != nil && t.prepared.Target == target {
-		t.pool.closeIdle()
-		t.pool, t.prepared = t.prepared, nil
-	}
 	if t.pool != nil && t.pool.Target == target && !t.pool.outdated.Load() {
 		return t.pool, nil
 	}
@@ -98,15 +91,32 @@ func (t *Transport) current() (*pool, error) {
 	return t.pool, err
 }
 
-func (t *Transport) redirect(request *http.Request, server *url.URL) *http.Request {
-	if request.URL.Host != t.origin.Host || *server == *t.origin {
+// Redirect returns request, readdressed to server if it is addressed to origin.
+func Redirect(request *http.Request, origin, server *url.URL) *http.Request {
+	if request.URL.Host != origin.Host || *server == *origin {
 		return request
 	}
 	moved := request.Clone(request.Context())
-	below := strings.TrimPrefix(request.URL.Path, strings.TrimSuffix(t.origin.Path, "/"))
+	below := strings.TrimPrefix(request.URL.Path, strings.TrimSuffix(origin.Path, "/"))
 	moved.Host, moved.URL.Scheme, moved.URL.Host = "", server.Scheme, server.Host
 	moved.URL.Path, moved.URL.RawPath = strings.TrimSuffix(server.Path, "/")+below, ""
 	return moved
+}
+
+// Handshake opens a new connection to a Target, and closes it. It sends no request.
+func (t *Transport) Handshake(ctx context.Context, target Target) error {
+	p, err := newPool(target, t.dial)
+	if err != nil {
+		return err
+	}
+	port := cmp.Or(p.server.Port(), map[string]string{"http": "80", "https": "443"}[p.server.Scheme])
+	ctx, cancel := context.WithTimeout(ctx, 2*ConnectTimeout)
+	defer cancel()
+	conn, err := p.transport.NewClientConn(ctx, p.server.Scheme, net.JoinHostPort(p.server.Hostname(), port))
+	if err == nil {
+		_ = conn.Close()
+	}
+	return err
 }
 
 // CloseIdleConnections is what [http.Client.CloseIdleConnections] calls.
@@ -114,7 +124,6 @@ func (t *Transport) CloseIdleConnections() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.pool.closeIdle()
-	t.prepared.closeIdle()
 }
 
 // Install makes config send through t, exec and port-forward included. For those

@@ -21,8 +21,6 @@ type pool struct {
 	transport     *http.Transport
 	authenticated http.RoundTripper
 	outdated      atomic.Bool
-	// early is nil unless the pool was prepared.
-	early *earlyDial
 }
 
 func newPool(target Target, dial func(ctx context.Context, network, address string) (net.Conn, error)) (*pool, error) {
@@ -50,13 +48,9 @@ func newPool(target Target, dial func(ctx context.Context, network, address stri
 
 // closeIdle does nothing for a nil pool.
 func (p *pool) closeIdle() {
-	if p == nil {
-		return
+	if p != nil {
+		p.transport.CloseIdleConnections()
 	}
-	if p.early != nil {
-		p.early.cancel()
-	}
-	p.transport.CloseIdleConnections()
 }
 
 func proxyOf(config *rest.Config) func(*http.Request) (*url.URL, error) {

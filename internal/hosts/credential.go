@@ -10,7 +10,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
@@ -18,17 +17,15 @@ import (
 	"github.com/certrotor/certrotor/hostkey"
 	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/retry"
+	"github.com/certrotor/certrotor/jitter"
 )
 
 const tokenSecret = "host-token"
 
 // Kubeconfig returns the credential that all hosts share. It trusts the CAs
 // that the operator does, and names the operator's server unless given another.
-func Kubeconfig(ctx context.Context, operator *rest.Config, server string) ([]byte, error) {
-	conn, err := kube.Connect(operator)
-	if err != nil {
-		return nil, err
-	}
+func Kubeconfig(ctx context.Context, conn *kube.Conn, operator *rest.Config, server string) ([]byte, error) {
 	secret, err := awaitToken(ctx, conn)
 	if err != nil {
 		return nil, err
@@ -62,12 +59,15 @@ func Kubeconfig(ctx context.Context, operator *rest.Config, server string) ([]by
 
 // awaitToken allows for a Secret that was applied a moment ago.
 func awaitToken(ctx context.Context, conn *kube.Conn) (secret *corev1.Secret, err error) {
-	err = wait.PollUntilContextTimeout(ctx, 200*time.Millisecond, 20*time.Second, true, func(ctx context.Context) (bool, error) {
-		var err error
-		secret, err = get(ctx, conn, kube.Secrets(), pin.Namespace, tokenSecret)
-		return err == nil && len(secret.Data[corev1.ServiceAccountTokenKey]) > 0, err
+	empty := errors.New("it is empty")
+	loop := retry.Loop{Backoff: jitter.Backoff{Min: 200 * time.Millisecond, Max: time.Second}, Tries: 28, If: func(err error) bool { return errors.Is(err, empty) }}
+	err = loop.Do(ctx, func() (err error) {
+		if secret, err = get(ctx, conn, kube.Secrets(), pin.Namespace, tokenSecret); err == nil && len(secret.Data[corev1.ServiceAccountTokenKey]) == 0 {
+			return empty
+		}
+		return err
 	})
-	if errors.Is(err, context.DeadlineExceeded) {
+	if errors.Is(err, empty) {
 		return nil, fmt.Errorf("got no token from the Secret %s/%s; check that kube-controller-manager runs its token controller: %w", pin.Namespace, tokenSecret, err)
 	}
 	return secret, withAdvice(err)

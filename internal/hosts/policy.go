@@ -15,7 +15,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/kube"
@@ -87,7 +86,7 @@ func revocationValidations(all pin.Revocations) (list []celCheck) {
 // enforce brings the policies in line with the Secret, and returns what that holds. It reads both again
 // after each write, so commands can run side by side.
 func (a admission) enforce(ctx context.Context) (revoked pin.Revocations, err error) {
-	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
 	fromSecret := func(live []celCheck) (_ []celCheck, err error) {
 		if revoked, err = readRevocations(ctx, a.conn); revoked == nil && err == nil && len(live) > 0 {
@@ -96,9 +95,13 @@ func (a admission) enforce(ctx context.Context) (revoked pin.Revocations, err er
 		}
 		return revocationValidations(revoked), err
 	}
-	for again := true; again; {
-		again, err = a.set(ctx, revocationPolicy, revocationRules, fromSecret)
-		if err != nil && !isOvertaken(err) {
+	for wrote := true; wrote; {
+		loop := retry.OnConflict()
+		loop.If, loop.Tries = isOvertaken, 0
+		if err := loop.Do(ctx, func() (err error) {
+			wrote, err = a.set(ctx, revocationPolicy, revocationRules, fromSecret)
+			return err
+		}); err != nil {
 			return nil, fmt.Errorf("write the policy %s: %w", revocationPolicy, err)
 		}
 	}
@@ -112,11 +115,7 @@ func isOvertaken(err error) bool { return apierrors.IsConflict(err) || apierrors
 
 // await returns once a node's writes are refused with message, or are no longer refused if that is empty.
 func (a admission) await(ctx context.Context, host, message string) error {
-	asNode, err := a.conn.As(rest.ImpersonationConfig{UserName: pin.NodeUser + host, Groups: []string{"system:nodes"}})
-	if err != nil {
-		return err
-	}
-	nodes, err := kube.Nodes().On(asNode, "")
+	nodes, err := kube.Nodes().On(a.conn.As(pin.NodeUser+host, "system:nodes"), "")
 	if err != nil {
 		return err
 	}
@@ -201,7 +200,7 @@ func Guard(ctx context.Context, conn *kube.Conn, log *slog.Logger, readOnly bool
 		report(&revocation, revocationErr, revocationPolicy, "revocation can be bypassed; as an administrator, run: certrotor hosts enforce")
 		pause := 5 * time.Minute
 		if approvalErr != nil || revocationErr != nil {
-			pause = 10 * time.Second
+			pause = max(10*time.Second, retry.After(approvalErr), retry.After(revocationErr))
 		}
 		select {
 		case <-ctx.Done():

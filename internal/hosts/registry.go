@@ -76,6 +76,9 @@ func Read(ctx context.Context, conn *kube.Conn) (*Registry, error) {
 	return r, nil
 }
 
+// Conn returns the connection that r was read with.
+func (r *Registry) Conn() *kube.Conn { return r.conn }
+
 func csrStream(client csrClient, selector string) listwatch.Stream[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList] {
 	return listwatch.Stream[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRequestList]{API: client, FieldSelector: selector}
 }

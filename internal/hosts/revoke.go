@@ -16,11 +16,11 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/util/retry"
 
 	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 const (
@@ -218,7 +218,7 @@ func (r *Registry) store(ctx context.Context, host string, revocation *pin.Revoc
 
 // forgetLapsed drops the removed hosts whose certificates have all expired.
 func (r *Registry) forgetLapsed(ctx context.Context) error {
-	return retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+	return retry.OnConflict().Do(ctx, func() error {
 		secret, err := r.secrets.Get(ctx, pin.RevocationsName, metav1.GetOptions{})
 		if err != nil {
 			return unlessNotFound(err)
@@ -254,7 +254,7 @@ func (r *Registry) unlist(ctx context.Context, goes func(name string) bool) erro
 			return fmt.Errorf("make the Role %s: %w", name.Name, withAdvice(err))
 		}
 	}
-	return retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+	return retry.OnConflict().Do(ctx, func() error {
 		role, err := roles.Get(ctx, name.Name, metav1.GetOptions{})
 		if err == nil {
 			role.Rules = slices.DeleteFunc(role.Rules, func(rule rbacv1.PolicyRule) bool { return goes(pin.SuccessorOf(rule)) })

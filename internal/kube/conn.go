@@ -8,64 +8,102 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
+	"reflect"
 	"strconv"
+	"sync"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/transport"
+
+	"github.com/certrotor/certrotor/internal/connpool"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // A Conn is one pool of connections to an API server, shared by its Resources.
+// Callers time their own calls, so there is no client-side rate limit and no hidden retry.
 type Conn struct {
-	config *rest.Config
-	client *http.Client
+	// config has the server that requests are addressed to, and no credentials.
+	config      *rest.Config
+	client      *http.Client
+	credentials *credentials
 }
 
-// Connect prepares a Conn and sends nothing. Callers pace themselves, so there
-// is no client-side rate limit and no hidden retry.
-func Connect(config *rest.Config) (*Conn, error) {
-	config = rest.CopyConfig(config)
-	config.QPS, config.RateLimiter, config.Timeout = -1, nil, 0
-	config.UserAgent = cmp.Or(config.UserAgent, "certrotor")
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return throttling{next} })
-	client, err := rest.HTTPClientFor(config)
+// Open prepares a Conn and sends nothing. It calls load again before a request, at most
+// once a second while requests succeed, so that a replaced token or kubeconfig takes effect.
+// The connections stay while the server and the TLS settings do. A request fails if load does.
+func Open(load func() (*rest.Config, error)) (*Conn, error) {
+	c := &credentials{load: load}
+	first, err := c.current()
 	if err != nil {
 		return nil, err
 	}
-	return &Conn{config: config, client: client}, nil
+	c.origin = first.server
+	return &Conn{config: &rest.Config{Host: c.origin.String(), QPS: -1}, client: &http.Client{Transport: c}, credentials: c}, nil
+}
+
+// Connect is [Open] for a config that does not change.
+func Connect(config *rest.Config) (*Conn, error) {
+	config = rest.CopyConfig(config)
+	return Open(func() (*rest.Config, error) { return config, nil })
+}
+
+// Check returns the error that the credentials would give a request now.
+func (c *Conn) Check() error {
+	_, err := c.credentials.current()
+	return err
+}
+
+// RESTConfig returns a new config whose requests go through c.
+func (c *Conn) RESTConfig() *rest.Config {
+	return &rest.Config{Host: c.config.Host, Transport: c.client.Transport}
+}
+
+func (c *Conn) through(next http.RoundTripper) *Conn {
+	return &Conn{config: c.config, client: &http.Client{Transport: next}, credentials: c.credentials}
 }
 
 // As returns a Conn whose requests impersonate a user.
-func (c *Conn) As(user rest.ImpersonationConfig) (*Conn, error) {
-	config := rest.CopyConfig(c.config)
-	config.Impersonate = user
-	return Connect(config)
+func (c *Conn) As(user string, groups ...string) *Conn {
+	return c.through(transport.NewImpersonatingRoundTripper(transport.ImpersonationConfig{UserName: user, Groups: groups}, c.client.Transport))
 }
 
-// throttling turns a 429 into an error that carries its Retry-After header,
-// which client-go drops when the body is a Status without details.
-type throttling struct{ next http.RoundTripper }
+// patience is the longest that one request of a Patient Conn is tried.
+const patience = 2 * time.Minute
 
-func (t throttling) RoundTrip(request *http.Request) (*http.Response, error) {
-	response, err := t.next.RoundTrip(request)
-	if err != nil || response.StatusCode != http.StatusTooManyRequests {
+// Patient returns a Conn for a command, which has no loop of its own. It repeats a request that
+// a busy server turns away, until its deadline or for two minutes. It tells log of the first such wait.
+func (c *Conn) Patient(log func(error)) *Conn {
+	var once sync.Once
+	loop := retry.Loop{If: retry.IsBusy, Log: func(err error) { once.Do(func() { log(err) }) }}
+	return c.through(roundTripper(func(request *http.Request) (response *http.Response, err error) {
+		waiting, cancel := context.WithTimeout(request.Context(), patience)
+		defer cancel()
+		err = loop.Do(waiting, func() (err error) {
+			again := request.Clone(request.Context())
+			if request.GetBody != nil {
+				if again.Body, err = request.GetBody(); err != nil {
+					return err
+				}
+			}
+			response, err = c.client.Transport.RoundTrip(again) //nolint:bodyclose // The caller closes it.
+			return err
+		})
 		return response, err
-	}
-	_ = response.Body.Close()
-	seconds, _ := strconv.Atoi(response.Header.Get("Retry-After"))
-	return nil, apierrors.NewTooManyRequests("the API server has too many requests (429)", seconds)
+	}))
 }
 
-// WrappedRoundTripper lets client-go reach the transport to close idle connections.
-func (t throttling) WrappedRoundTripper() http.RoundTripper { return t.next }
+type roundTripper func(*http.Request) (*http.Response, error)
+
+func (f roundTripper) RoundTrip(request *http.Request) (*http.Response, error) { return f(request) }
 
 // Ping reports whether the API server answers. A refusal is an answer.
 func (c *Conn) Ping(ctx context.Context) error {
-	server, _, err := rest.DefaultServerUrlFor(c.config)
-	if err != nil {
-		return err
-	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, server.JoinPath("version").String(), nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, c.credentials.origin.JoinPath("version").String(), nil)
 	if err != nil {
 		return err
 	}
@@ -85,7 +123,11 @@ func (c *Conn) Ping(ctx context.Context) error {
 
 // PingAnew is Ping on a connection of its own, which meets the server's present certificate.
 func (c *Conn) PingAnew(ctx context.Context) error {
-	config := rest.CopyConfig(c.config)
+	now, err := c.credentials.current()
+	if err != nil {
+		return err
+	}
+	config := rest.CopyConfig(now.config)
 	config.NextProtos = []string{"http/1.1"} // This keeps it out of the pool that client-go shares.
 	fresh, err := Connect(config)
 	if err != nil {
@@ -96,4 +138,133 @@ func (c *Conn) PingAnew(ctx context.Context) error {
 }
 
 // CloseIdle closes the connections that no request is using.
-func (c *Conn) CloseIdle() { utilnet.CloseIdleConnectionsFor(c.client.Transport) }
+func (c *Conn) CloseIdle() { c.credentials.CloseIdleConnections() }
+
+// rereadAfter keeps a burst of requests from parsing the kubeconfig for each.
+const rereadAfter = time.Second
+
+// credentials send each request as their latest reading says.
+type credentials struct {
+	load   func() (*rest.Config, error)
+	origin *url.URL
+
+	mu   sync.Mutex
+	last *reading
+	// readAt is zero after a failure, which new credentials may cure.
+	readAt time.Time
+}
+
+// A reading is one result of load, made ready for use.
+type reading struct {
+	config *rest.Config
+	server *url.URL
+	// settings decide whether the next reading keeps the connections.
+	settings                   connectionSettings
+	connections, authenticated http.RoundTripper
+}
+
+type connectionSettings struct {
+	server, proxy string
+	tls           transport.TLSConfig
+	// foreign means that the config brings its own transport.
+	foreign bool
+}
+
+func (c *credentials) current() (*reading, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if time.Since(c.readAt) < rereadAfter {
+		return c.last, nil
+	}
+	config, err := c.load()
+	if err != nil {
+		return nil, err
+	}
+	next, err := read(config, c.last)
+	if err != nil {
+		return nil, err
+	}
+	c.last, c.readAt = next, time.Now()
+	return next, nil
+}
+
+// read takes over the connections of last, which may be nil, or closes those that are idle.
+func read(config *rest.Config, last *reading) (*reading, error) {
+	config = rest.CopyConfig(config)
+	config.UserAgent = cmp.Or(config.UserAgent, "certrotor")
+	server, _, urlErr := rest.DefaultServerUrlFor(config)
+	if err := cmp.Or(urlErr, rest.LoadTLSFiles(config)); err != nil {
+		return nil, err
+	}
+	config.CAFile, config.CertFile, config.KeyFile = "", "", "" // Their contents are what is compared.
+	layers, err := config.TransportConfig()
+	if err != nil {
+		return nil, err
+	}
+	r := &reading{config: config, server: server, settings: connectionSettings{server: server.String(), tls: layers.TLS, foreign: config.Transport != nil}}
+	if config.Proxy != nil {
+		r.settings.proxy = fmt.Sprint(config.Proxy(&http.Request{URL: server}))
+	}
+	if last != nil && !r.settings.foreign && reflect.DeepEqual(r.settings, last.settings) {
+		r.connections = last.connections
+	} else if r.connections, err = transport.New(&transport.Config{
+		TLS: layers.TLS, Transport: layers.Transport, Proxy: layers.Proxy, DialHolder: layers.DialHolder, DisableCompression: layers.DisableCompression,
+	}); err != nil {
+		return nil, err
+	} else if last != nil && !last.settings.foreign {
+		utilnet.CloseIdleConnectionsFor(last.connections)
+	}
+	r.authenticated, err = transport.HTTPWrappersForConfig(layers, r.connections)
+	return r, err
+}
+
+func (c *credentials) RoundTrip(request *http.Request) (*http.Response, error) {
+	now, err := c.current()
+	if err != nil {
+		if request.Body != nil {
+			_ = request.Body.Close()
+		}
+		return nil, err
+	}
+	response, err := now.authenticated.RoundTrip(connpool.Redirect(request, c.origin, now.server))
+	if err != nil || response.StatusCode == http.StatusUnauthorized || response.StatusCode == http.StatusForbidden {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.readAt = time.Time{}
+		return response, err
+	}
+	if err := busyError(response); err != nil {
+		_ = response.Body.Close()
+		return nil, err
+	}
+	return response, nil
+}
+
+func (c *credentials) CloseIdleConnections() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	utilnet.CloseIdleConnectionsFor(c.last.connections)
+}
+
+// busyError turns a 429 or a 503 into an error that carries its Retry-After header,
+// which client-go drops when the body is a Status without details.
+func busyError(response *http.Response) error {
+	message := "the API server has too many requests (429)"
+	switch response.StatusCode {
+	case http.StatusTooManyRequests:
+	case http.StatusServiceUnavailable:
+		message = "the API server is unavailable (503)"
+	default:
+		return nil
+	}
+	header := response.Header.Get("Retry-After")
+	seconds, _ := strconv.ParseInt(header, 10, 32)
+	if date, err := http.ParseTime(header); err == nil {
+		seconds = int64(min(time.Until(date), time.Hour)/time.Second) + 1
+	}
+	err := apierrors.NewTooManyRequests(message, int(max(seconds, 0)))
+	if response.StatusCode == http.StatusServiceUnavailable {
+		err.ErrStatus.Code, err.ErrStatus.Reason = http.StatusServiceUnavailable, metav1.StatusReasonServiceUnavailable
+	}
+	return err
+}

@@ -69,8 +69,8 @@ func TestAnOutageHoldsRotationsUntilItsEnd(t *testing.T) {
 			if sum(result.Requests[26*24:end]) != 0 || result.Requests[end] != held || result.BusiestMinute != held {
 				t.Errorf("%d requests at the end, %d in a minute; want %d", result.Requests[end], result.BusiestMinute, held)
 			}
-			// The longest back-off is 24 to 30 s.
-			if got, want := result.FailedTries[28*24], held*3600/27; got < want-1 || got > want+1 {
+			// The longest back-off is 15 to 30 s.
+			if got, want := result.FailedTries[28*24], held*160; got < want-1 || got > want+1 {
 				t.Errorf("%d failed tries in an hour, want %d", got, want)
 			}
 			if want := map[bool]int{true: held}[test.expire]; result.Expired != want {

@@ -46,7 +46,7 @@ func TestABusyServerDoesNotCostAListItsPages(t *testing.T) {
 		tr.watches = append(tr.watches, func(context.Context) (watch.Interface, error) { return nil, busy })
 		tr.follow(stream{})
 		tr.want(39*time.Second, "LIST [ +page LIST")
-		tr.want(time.Minute, "LIST LIST +page2 ] WATCH WATCH")
+		tr.want(2*time.Minute, "LIST LIST +page2 ] WATCH WATCH")
 	})
 }
 

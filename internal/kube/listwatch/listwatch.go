@@ -25,7 +25,7 @@ const (
 	// A watch that ends sooner than this is renewed only after a back-off, unless it
 	// brought news: an overloaded server drops watches, and a list would load it more.
 	healthyWatch = 5 * time.Second
-	maxRetries   = 5
+	maxTries     = 6
 )
 
 // An Object is a pointer to an API object.
@@ -79,6 +79,9 @@ type Stream[T Object, L List] struct {
 	LabelSelector string
 	// After, if set, is a resourceVersion to watch from, which saves the first list.
 	After string
+	// Resume saves the list after a watch that a busy server has turned away. The
+	// watch is tried again from where it was, and only Current ends that error.
+	Resume bool
 }
 
 // Events yields events until ctx ends. It yields errors too; if the caller goes
@@ -91,37 +94,38 @@ func (s Stream[T, L]) Events(ctx context.Context) iter.Seq2[Event[T], error] {
 			var err error
 			settle := settleTime
 			if c.After == "" {
+				c.watched = false
 				settle, err = c.list(ctx)
 			}
-			started, from := time.Now(), c.After
+			from := c.After
+			var lasted time.Duration
 			if err == nil {
-				err = c.watch(ctx, settle)
+				lasted, err = c.watch(ctx, settle)
 			}
 			if errors.Is(err, errStopped) || ctx.Err() != nil {
 				return
 			}
-			if err != nil && !isOutdated(err) {
-				more := yield(Event[T]{}, err)
-				if !more {
-					return
-				}
+			if err != nil && !isOutdated(err) && !yield(Event[T]{}, err) {
+				return
 			}
-			healthy := time.Since(started) >= healthyWatch || err == nil && c.After != from
+			healthy := lasted >= healthyWatch || err == nil && c.After != from
 			if healthy {
 				backoff.Reset()
 			}
 			routine := (err == nil || isOutdated(err)) && backoff.Failures() == 0
 			var delay time.Duration
 			if !healthy || !routine {
-				delay = backoff.Fail()
+				delay = backoff.FailAfter(retry.After(err))
 			}
 			// The server may have been rebuilt, and would keep silent about a version from its
-			// future. And client-go passes a broken connection off as a watch that ends at once.
-			if err != nil || !routine {
+			// future. So a 503 keeps the version only if no watch has ended since it was read.
+			// And client-go passes a broken connection off as a watch that ends at once.
+			refused := apierrors.IsTooManyRequests(err) || retry.IsBusy(err) && !c.watched
+			if resume := s.Resume && refused; !resume && (err != nil || !routine) {
 				c.After = ""
 			}
 			if !routine {
-				wallclock.Sleep(ctx, max(delay, RetryAfter(err)))
+				wallclock.Sleep(ctx, delay)
 			}
 			if ctx.Err() != nil {
 				return
@@ -132,11 +136,8 @@ func (s Stream[T, L]) Events(ctx context.Context) iter.Seq2[Event[T], error] {
 
 func isOutdated(err error) bool { return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) }
 
-// RetryAfter returns the delay that the server asked for with err, up to ten minutes.
-func RetryAfter(err error) time.Duration {
-	seconds, _ := apierrors.SuggestsClientDelay(err)
-	return time.Duration(min(max(seconds, 0), 600)) * time.Second
-}
+// RetryAfter is [retry.After].
+func RetryAfter(err error) time.Duration { return retry.After(err) }
 
 var errStopped = errors.New("the reader stopped")
 
@@ -145,6 +146,8 @@ type cursor[T Object, L List] struct {
 	yield func(Event[T], error) bool
 	// paged is set once a list has taken several pages, and so is costly to repeat.
 	paged bool
+	// watched is set once a watch has opened since the last list.
+	watched bool
 }
 
 func (c *cursor[T, L]) emit(event Event[T]) error {
@@ -164,16 +167,7 @@ func (c *cursor[T, L]) emitObject(kind Kind, object runtime.Object) error {
 
 // persist tries call again, a few times, where its failure would throw the pages of a list away.
 func (c *cursor[T, L]) persist(ctx context.Context, call func() error) error {
-	var backoff retry.Counter
-	for {
-		err := call()
-		final := isOutdated(err) || apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err)
-		if err == nil || final || !c.paged || backoff.Failures() == maxRetries {
-			return err
-		}
-		wallclock.Sleep(ctx, max(backoff.Fail(), RetryAfter(err)))
-		if ctx.Err() != nil {
-			return err
-		}
-	}
+	return retry.Loop{Tries: maxTries, If: func(err error) bool {
+		return c.paged && !isOutdated(err) && !apierrors.IsUnauthorized(err) && !apierrors.IsForbidden(err)
+	}}.Do(ctx, call)
 }

@@ -51,7 +51,7 @@ func TestErrorsAreYieldedAndBackedOff(t *testing.T) {
 	inTrace(t, func(tr *trace) {
 		tr.Configure(fake.Config{Fault: func(fake.Call) error { return errors.New("refused") }})
 		tr.follow(stream{})
-		if got := strings.Count(tr.after(10*time.Minute), "LIST !"); got < 23 || got > 30 {
+		if got := strings.Count(tr.after(10*time.Minute), "LIST !"); got < 25 || got > 38 {
 			tr.t.Errorf("%d tries in ten minutes", got)
 		}
 		tr.Configure(fake.Config{})
@@ -67,7 +67,7 @@ func TestRetryAfterIsHonouredUpToTenMinutes(t *testing.T) {
 			})
 			tr.follow(stream{})
 			tr.want(want-time.Second, "LIST !")
-			tr.want(time.Second, fromScratch)
+			tr.want(31*time.Second, fromScratch)
 		})
 	}
 }
@@ -131,5 +131,49 @@ func TestOneYieldsEachStateOfItsObjectAlone(t *testing.T) {
 		tr.want(0, "WATCH LIST present WATCH")
 		_ = tr.DeleteNode("b")
 		tr.want(0, "absent")
+	})
+}
+
+func refusedWith(err error) func(context.Context) (watch.Interface, error) {
+	return func(context.Context) (watch.Interface, error) { return nil, err }
+}
+
+func TestARefusedWatchCostsNoList(t *testing.T) {
+	for _, busy := range []error{apierrors.NewTooManyRequests("", 1), apierrors.NewServiceUnavailable("")} {
+		inTrace(t, func(tr *trace) {
+			tr.showCurrent, tr.watches = true, append(tr.watches, refusedWith(busy), refusedWith(busy))
+			tr.follow(stream{Resume: true})
+			tr.want(0, fromScratch+" !")
+			tr.SetAddresses("b")
+			tr.want(time.Minute, "WATCH ! WATCH +b current")
+		})
+	}
+}
+
+// A gateway answers 503 while its server is restored from a backup.
+func TestA503AfterAnOpenWatchLeadsToANewList(t *testing.T) {
+	inTrace(t, func(tr *trace) {
+		tr.follow(stream{Resume: true})
+		tr.want(time.Minute, fromScratch)
+		tr.watches = append(tr.watches, refusedWith(apierrors.NewServiceUnavailable("")))
+		tr.CloseWatches()
+		tr.want(time.Minute, "WATCH ! "+fromScratch)
+	})
+}
+
+func TestOneRepeatsItsStateOnceARefusedWatchOpens(t *testing.T) {
+	inTrace(t, func(tr *trace) {
+		tr.watches = append(tr.watches, refusedWith(apierrors.NewTooManyRequests("", 1)))
+		testrun.Start(tr.t, func(ctx context.Context) error {
+			for node, err := range (stream{API: tr, FieldSelector: listwatch.ByName("a")}).One(ctx) {
+				if err != nil {
+					tr.note("!")
+				} else {
+					tr.note(node.Name)
+				}
+			}
+			return nil
+		})
+		tr.want(time.Minute, "LIST a WATCH ! WATCH a")
 	})
 }

@@ -20,8 +20,8 @@ const (
 	settleTime = 200 * time.Millisecond
 )
 
-// watch returns nil when the server ends the watch. It is Current once it has been open for settle.
-func (c *cursor[T, L]) watch(ctx context.Context, settle time.Duration) error {
+// watch returns how long it was open, and nil if the server ended it. It is Current once it has been open for settle.
+func (c *cursor[T, L]) watch(ctx context.Context, settle time.Duration) (time.Duration, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	silence := time.AfterFunc(RequestTimeout, func() { cancel(errors.New("the connection to the API server went silent")) })
@@ -43,18 +43,19 @@ func (c *cursor[T, L]) watch(ctx context.Context, settle time.Duration) error {
 	})
 	if err != nil {
 		if ctx.Err() != nil {
-			return context.Cause(ctx)
+			return 0, context.Cause(ctx)
 		}
-		return err
+		return 0, err
 	}
 	defer watcher.Stop()
+	opened := time.Now()
+	c.watched = true
 	silence.Reset(timeout + RequestTimeout)
 	wasCurrent, err := c.relay(ctx, watcher, time.After(settle))
 	if wasCurrent && !errors.Is(err, errStopped) {
-		stopped := c.emit(Event[T]{Kind: Interrupted})
-		return cmp.Or(stopped, err)
+		err = cmp.Or(c.emit(Event[T]{Kind: Interrupted}), err)
 	}
-	return err
+	return time.Since(opened), err
 }
 
 func (c *cursor[T, L]) relay(ctx context.Context, watcher watch.Interface, settled <-chan time.Time) (wasCurrent bool, err error) {

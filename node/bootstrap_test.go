@@ -27,34 +27,26 @@ func (k slowKeys) Encode(key crypto.Signer) (*pem.Block, error) {
 	return k.Vault.Encode(key)
 }
 
-func TestBootstrapDialsWhileItWrites(t *testing.T) {
-	for name, times := range map[string]struct{ write, dial time.Duration }{
-		"a slow disk":    {write: 3 * time.Second, dial: time.Second},
-		"a slow network": {write: time.Second, dial: 3 * time.Second},
-	} {
-		t.Run(name, func(t *testing.T) {
-			onHost(t, func(h *host) {
-				var dials atomic.Int32
-				h.config.Keys, h.config.NoServing = slowKeys{new(testpki.Vault), times.write}, true
-				h.config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
-					dials.Add(1)
-					time.Sleep(times.dial)
-					return h.dial(ctx, network, address)
-				}
-				h.configure(fake.Config{Decide: fake.ApproveAll, Fault: func(call fake.Call) error {
-					if _, err := os.Stat(filepath.Join(h.config.Dir, "kubelet-client-pending.key")); call.Verb == "create" && err != nil {
-						h.Error("the request left before its key was stored")
-					}
-					return nil
-				}})
-				h.boot()
-				h.pass(2 * max(times.write, times.dial))
-				if calls := h.takeCalls(); !slices.Equal(calls, []string{"create csr", "watch csr", "list nodes", "watch nodes"}) || dials.Load() != 2 {
-					h.Errorf("calls %q on %d connections", calls, dials.Load())
-				}
-			})
-		})
-	}
+func TestBootstrapTakesFourCallsOnTwoConnections(t *testing.T) {
+	onHost(t, func(h *host) {
+		var dials atomic.Int32
+		h.config.Keys, h.config.NoServing = slowKeys{new(testpki.Vault), time.Second}, true
+		h.config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			dials.Add(1)
+			return h.dial(ctx, network, address)
+		}
+		h.configure(fake.Config{Decide: fake.ApproveAll, Fault: func(call fake.Call) error {
+			if _, err := os.Stat(filepath.Join(h.config.Dir, "kubelet-client-pending.key")); call.Verb == "create" && err != nil {
+				h.Error("the request left before its key was stored")
+			}
+			return nil
+		}})
+		h.boot()
+		h.pass(5 * time.Second)
+		if calls := h.takeCalls(); !slices.Equal(calls, []string{"create csr", "watch csr", "list nodes", "watch nodes"}) || dials.Load() != 2 {
+			h.Errorf("calls %q on %d connections", calls, dials.Load())
+		}
+	})
 }
 
 func TestTokenReplacedDuringTheFirstWriteIsUsed(t *testing.T) {
