@@ -20,8 +20,8 @@ import (
 // maxSkew is how far a proof's time may be from the request's creation.
 const maxSkew = 5 * time.Minute
 
-// A hostClaim is the evidence in a request for a client certificate.
-type hostClaim struct {
+// A parsedHost is the evidence in a request for a client certificate.
+type parsedHost struct {
 	// key and fingerprint are zero without a proof.
 	key         ssh.PublicKey
 	fingerprint string
@@ -32,19 +32,19 @@ type hostClaim struct {
 	presented string
 }
 
-func (p *policy) inspectClient(object *certv1.CertificateSigningRequest) claim {
+func (p *policy) inspectClient(object *certv1.CertificateSigningRequest) parsedCSR {
 	spec := object.Spec
 	_, afterRequest := pem.Decode(spec.Request)
 	request, fault := parseRequest(spec.Request[:len(spec.Request)-len(afterRequest)])
 	if fault != nil {
-		return claim{fault: fault}
+		return parsedCSR{fault: fault}
 	}
 	user := request.Subject.CommonName
 	node, isNode := strings.CutPrefix(user, nodeUserPrefix)
 	if !isNode || len(validation.IsDNS1123Subdomain(node)) > 0 {
-		return claim{fault: denial(wrongSubject, "the common name "+quote(user)+" is not system:node: and a Node's name in lower case")}
+		return parsedCSR{fault: denial(wrongSubject, "the common name "+quote(user)+" is not system:node: and a Node's name in lower case")}
 	}
-	host := &hostClaim{
+	host := &parsedHost{
 		isSelf:         spec.Username == user && slices.Contains(spec.Groups, nodesGroup),
 		isBootstrapper: slices.Contains(spec.Groups, "system:bootstrappers"),
 	}
@@ -55,7 +55,7 @@ func (p *policy) inspectClient(object *certv1.CertificateSigningRequest) claim {
 	if proof.Key != nil {
 		host.key, host.fingerprint, host.cluster = proof.Key, ssh.FingerprintSHA256(proof.Key), proof.Cluster
 	}
-	return claim{node: node, host: host, fault: cmp.Or(
+	return parsedCSR{node: node, host: host, fault: cmp.Or(
 		checkSubject(request),
 		checkUsages(spec.Usages, certv1.UsageClientAuth),
 		p.checkLifetime(node, spec.ExpirationSeconds),
@@ -77,8 +77,8 @@ func checkProof(object *certv1.CertificateSigningRequest) (hostkey.Proof, *verdi
 	return proof, nil
 }
 
-// judgeClient gives the verdict on a sound claim to be a node.
-func (p *policy) judgeClient(node string, host *hostClaim, cluster *inventory) *verdict {
+// judgeClient gives the verdict on a sound CSR to be a node.
+func (p *policy) judgeClient(node string, host *parsedHost, cluster *inventory) *verdict {
 	pinned, hasPin := cluster.pins[node]
 	revokedWith, keyIsRevoked := cluster.revokedKeys[host.fingerprint]
 	switch {
@@ -104,7 +104,7 @@ func (p *policy) judgeClient(node string, host *hostClaim, cluster *inventory) *
 	return approval(hostKeyPinned, "host "+node+" proved its pinned key "+host.fingerprint)
 }
 
-func (p *policy) judgeUnpinned(node string, host *hostClaim, cluster *inventory) *verdict {
+func (p *policy) judgeUnpinned(node string, host *parsedHost, cluster *inventory) *verdict {
 	exists, isPlain := cluster.has(node), p.plainKubelets.has(node)
 	mayPin := host.key != nil && p.firstUse && (host.isSelf || !exists) && !slices.Contains(cluster.revoked[node].Retired, host.fingerprint)
 	holder := cmp.Or(cluster.keyHolders[host.fingerprint], node)
@@ -129,7 +129,7 @@ func (p *policy) judgeUnpinned(node string, host *hostClaim, cluster *inventory)
 	return approval(plainKubelet, node+" has no pin, matches --plain-kubelets, and asks with a bootstrap token")
 }
 
-func (h *hostClaim) admitAdvice(node string, replace bool) string {
+func (h *parsedHost) admitAdvice(node string, replace bool) string {
 	return "if the host's own key is " + h.fingerprint + ", admit it with: " + pin.AddCommand(node, h.fingerprint, replace)
 }
 

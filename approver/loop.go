@@ -10,6 +10,7 @@ import (
 	certv1 "k8s.io/api/certificates/v1"
 
 	"github.com/certrotor/certrotor/internal/hosts/pin"
+	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/retry"
 )
 
@@ -134,4 +135,137 @@ func (l *loop) forget(r *request) {
 		l.backlog.remove(r)
 		l.stats.close(r)
 	}
+}
+
+const (
+	// Most waits end within moments. One that lasts this long has its reason written on the request.
+	noteAfter = 10 * time.Second
+	// maxNotes keeps a node from driving writes by changing its status.
+	maxNotes = 3
+)
+
+// act judges a request, and starts what the verdict calls for.
+func (l *loop) act(ctx context.Context, r *request) {
+	answers := r.answers
+	r.answers = nil
+	v := l.policy.judge(r.parsedCSR, l.cluster, answers)
+	if v.action == wait && r.overQuota {
+		v = quotaVerdict()
+	}
+	switch {
+	case v.action == wait:
+		l.report(r, v)
+		l.keepWaiting(ctx, r, v)
+	case v.action == approve && answers == nil && l.needsLookup(r):
+		l.lookups.add(r)
+	case l.config.DryRun || v.action == deny && l.config.NeverDeny:
+		r.phase = settled
+		l.report(r, v)
+	case v.action == pinKey:
+		l.startPinning(ctx, r, v)
+	default:
+		l.startVerdict(ctx, r, v)
+	}
+}
+
+func (l *loop) keepWaiting(ctx context.Context, r *request, v *verdict) {
+	needsNote := !l.config.DryRun && r.notes < maxNotes && r.note != v.text() && len(l.backlog.byNode[r.node]) <= manyRequests
+	noteAt := r.reportedAt.Add(noteAfter)
+	switch {
+	case needsNote && !time.Now().Before(noteAt):
+		r.notes++
+		l.startVerdict(ctx, r, v)
+	case v.reason == lookupFailed || v.reason == lookupMismatch:
+		// DNS sends no event when a record changes.
+		l.backlog.backOff(r, 0)
+	case needsNote:
+		l.backlog.wakeAt(r, noteAt)
+	}
+}
+
+// report logs and counts a verdict, unless it repeats the request's last one.
+func (l *loop) report(r *request, v *verdict) {
+	if r.reported == v.cause {
+		return
+	}
+	r.reported, r.reportedAt = v.cause, time.Now()
+	l.stats.count(r, v)
+	log := l.config.Logger.With("request", r.object.Name, "node", r.node, "reason", string(v.reason), "detail", v.message)
+	switch {
+	case v.action == wait:
+		log.Info("waiting")
+	case v.action == deny && r.phase == settled:
+		log.Warn("would deny")
+	case v.action == deny:
+		log.Warn("denied")
+	case v.action == pinKey && r.phase == settled:
+		log.Info("would pin and approve")
+	case v.action == pinKey:
+		log.Info("pinned")
+	case r.phase == settled:
+		log.Info("would approve")
+	default:
+		log.Info("approved")
+	}
+}
+
+const (
+	maxLookups    = 256
+	lookupTimeout = 5 * time.Second
+)
+
+// lookups admits one request of a node at a time, so that no node can take
+// every place with names that resolve slowly.
+type lookups struct {
+	queue   []*request
+	nodes   map[string]bool
+	running int
+}
+
+// add leaves r idle if its node has a lookup already; the end of that one wakes it.
+func (q *lookups) add(r *request) {
+	if !q.nodes[r.node] {
+		q.nodes[r.node] = true
+		r.phase = busy
+		q.queue = append(q.queue, r)
+	}
+}
+
+func (l *loop) needsLookup(r *request) bool {
+	return l.config.Resolver != nil && slices.ContainsFunc(r.addresses, func(a names.Address) bool { return a.DNS != "" })
+}
+
+func (l *loop) startLookups(ctx context.Context) {
+	for q := &l.lookups; q.running < maxLookups && len(q.queue) > 0; q.running++ {
+		r := shift(&q.queue)
+		l.helpers.Go(func() {
+			answers := resolve(ctx, l.config.Resolver, r.addresses)
+			l.post(ctx, func() {
+				q.running--
+				delete(q.nodes, r.node)
+				if r.phase != gone {
+					r.answers = answers
+					l.backlog.enqueue(r)
+				}
+				l.backlog.wake(r.node)
+			})
+		})
+	}
+}
+
+// resolve looks up the DNS names, as far as the first that fails.
+func resolve(ctx context.Context, resolver Resolver, addresses []names.Address) (answers []answer) {
+	for _, address := range addresses {
+		if address.DNS == "" {
+			continue
+		}
+		ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+		ips, err := resolver.LookupNetIP(ctx, "ip", address.DNS)
+		cancel()
+		answers = append(answers, answer{address.DNS, ips, err})
+		if err != nil {
+			break
+		}
+	}
+	return answers
 }

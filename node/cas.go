@@ -60,7 +60,7 @@ func (n *Node) completeChainsFrom(cas []*x509.Certificate) {
 }
 
 // CAs returns the CAs that the node verifies the API server with, as PEM.
-func (n *Node) CAs() []byte { return slices.Clone(n.link.route.Load().CA) }
+func (n *Node) CAs() []byte { return slices.Clone(n.api.endpoint.Load().CA) }
 
 type clusterCAs struct {
 	offered latest.Value[caBundle]
@@ -127,31 +127,31 @@ func (c *clusterCAs) applyTo(file *kubeconfig.File) *kubeconfig.File {
 	return file.WithCA(encodeCAs(slices.Concat(adopted.cas, unknown)))
 }
 
-func (r *router) adoptCAs(ctx context.Context) {
-	offered, adopted := r.cas.offered.Load(), r.cas.adopted.Load()
+func (c *kubeconfigController) adoptCAs(ctx context.Context) {
+	offered, adopted := c.cas.offered.Load(), c.cas.adopted.Load()
 	var err error
 	if offered != nil && (adopted == nil || !slices.EqualFunc(offered.cas, adopted.cas, (*x509.Certificate).Equal)) {
-		err = r.adopt(ctx, offered.cas)
+		err = c.adopt(ctx, offered.cas)
 	}
 	if ctx.Err() != nil {
 		return
 	}
-	r.adoption.finish(err, func() {
-		r.updateStatus(func(s *Status) { s.CAErr = err })
+	c.adoption.finish(err, func() {
+		c.updateStatus(func(s *Status) { s.CAErr = err })
 		if err != nil {
-			r.config.Logger.Warn("keeping the present CAs", "error", err)
+			c.config.Logger.Warn("keeping the present CAs", "error", err)
 		}
 	})
 }
 
-func (r *router) adopt(ctx context.Context, cas []*x509.Certificate) error {
-	used, bundle := r.link.route.Load().File, encodeCAs(cas)
+func (c *kubeconfigController) adopt(ctx context.Context, cas []*x509.Certificate) error {
+	used, bundle := c.api.endpoint.Load().File, encodeCAs(cas)
 	if !bytes.Equal(bundle, used.CA) {
 		// The connections that are open may be older than the server's certificate.
 		// A handshake proves all that the bundle is for, and does not wait in a busy server's queue.
-		candidate, err := r.routeTo(used.WithCA(bundle))
+		candidate, err := c.endpointOf(used.WithCA(bundle))
 		if err == nil {
-			err = r.link.Handshake(ctx, candidate.target(r.ownCertificate()))
+			err = c.api.Handshake(ctx, candidate.target(c.ownCertificate()))
 		}
 		if unverified, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 			return fmt.Errorf("the API server does not verify under the new CA bundle: %w", unverified.Err)
@@ -159,7 +159,7 @@ func (r *router) adopt(ctx context.Context, cas []*x509.Certificate) error {
 			return fmt.Errorf("cannot check the new CA bundle against the API server: %w", err)
 		}
 	}
-	previous, next := r.cas.adopted.Load(), &caBundle{cas: cas}
+	previous, next := c.cas.adopted.Load(), &caBundle{cas: cas}
 	if previous == nil {
 		first, _ := pemfile.ParseBundle(used.CA)
 		previous = &caBundle{cas: first.Certificates}
@@ -171,11 +171,11 @@ func (r *router) adopt(ctx context.Context, cas []*x509.Certificate) error {
 		}
 	}
 	header := strings.Join(slices.Concat([]string{caFileHeader}, next.retired, []string{""}), "\n")
-	if err := (disk.Writer{}).WriteFile(r.config.caPath(), append([]byte(header), bundle...), 0o644); err != nil {
+	if err := (disk.Writer{}).WriteFile(c.config.caPath(), append([]byte(header), bundle...), 0o644); err != nil {
 		return fmt.Errorf("cannot store the new CA bundle: %w", err)
 	}
-	r.cas.adopted.Store(next)
-	r.moveToFile(used)
-	r.config.Logger.Info("adopted the cluster's CAs", "cas", len(cas))
+	c.cas.adopted.Store(next)
+	c.moveToFile(used)
+	c.config.Logger.Info("adopted the cluster's CAs", "cas", len(cas))
 	return nil
 }

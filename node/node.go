@@ -29,7 +29,7 @@ type Node struct {
 	// Each part builds on the ones above it.
 	cas             clusterCAs
 	clock           serverClock
-	link            *link
+	api             *apiClient
 	enrolment       enrolment
 	client, serving *manager.Manager
 	object          latest.Value[nodeReading]
@@ -56,12 +56,12 @@ func New(config Config) (*Node, error) {
 	n := &Node{config: config}
 	n.status.Store(new(Status))
 	n.loadCAs()
-	first, err := n.routeTo(n.cas.applyTo(file))
+	first, err := n.endpointOf(n.cas.applyTo(file))
 	if err != nil {
 		return nil, err
 	}
 	n.logLeftOut(file)
-	if n.link, err = n.newLink(first, n.ownCertificate); err != nil {
+	if n.api, err = n.newAPIClient(first, n.ownCertificate); err != nil {
 		return nil, err
 	}
 	if err := n.newManagers(file); err != nil {
@@ -105,7 +105,7 @@ func (n *Node) newManagers(file *kubeconfig.File) error {
 	if err != nil {
 		return err
 	}
-	n.serving, err = n.newManager(manager.Config{Spec: c.servingSpec(), Client: n.link.requests, Store: files, Logger: c.Logger.With("certificate", "serving")})
+	n.serving, err = n.newManager(manager.Config{Spec: c.servingSpec(), Client: n.api.requests, Store: files, Logger: c.Logger.With("certificate", "serving")})
 	return err
 }
 
@@ -150,7 +150,7 @@ func (n *Node) Run(ctx context.Context) error {
 	}
 	filesChanged := latest.NewWakeup()
 	running.Go(func() { n.pollFiles(ctx, filesChanged) })
-	running.Go(func() { n.keepRoute(ctx, filesChanged) })
+	running.Go(func() { n.keepKubeconfig(ctx, filesChanged) })
 	running.Go(func() { n.keepWatching(ctx) })
 	running.Wait()
 	return errors.Join(clientErr, servingErr)
@@ -166,8 +166,8 @@ func (n *Node) Close() {
 }
 
 func (n *Node) close() {
-	n.link.close()
-	n.enrolment.link.Load().close()
+	n.api.close()
+	n.enrolment.api.Load().close()
 	for _, files := range n.stores {
 		_ = files.Close()
 	}
@@ -181,4 +181,4 @@ func (n *Node) Serving() *manager.Manager { return n.serving }
 
 // RESTConfig returns a new config that reaches the API server as this node. It
 // works as one from package transport does, and also follows the server and its CAs.
-func (n *Node) RESTConfig() *rest.Config { return n.link.restConfig() }
+func (n *Node) RESTConfig() *rest.Config { return n.api.restConfig() }

@@ -43,7 +43,7 @@ func (n *Node) notRead() error {
 // so without a serving certificate too: its requests are what finds a rebuilt cluster.
 func (n *Node) keepWatching(ctx context.Context) {
 	for ctx.Err() == nil {
-		pair, used := n.ownCertificate(), n.link.route.Load()
+		pair, used := n.ownCertificate(), n.api.endpoint.Load()
 		n.forgetObject(n.notRead())
 		n.retry()
 		watchCtx, cancel := context.WithCancel(ctx)
@@ -59,10 +59,10 @@ func (n *Node) keepWatching(ctx context.Context) {
 
 // awaitRestart returns when a watch that began with pair and used has to begin
 // again. One that works outlives the credentials and the CAs that it began with.
-func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, used *route) {
+func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, used *endpoint) {
 	for ctx.Err() == nil {
-		pairChanged, routeChanged := changed(n.client), n.link.route.Changed()
-		if newPair, next := n.ownCertificate(), n.link.route.Load(); newPair != pair || next.config != used.config {
+		pairChanged, endpointChanged := changed(n.client), n.api.endpoint.Changed()
+		if newPair, next := n.ownCertificate(), n.api.endpoint.Load(); newPair != pair || next.config != used.config {
 			// A busy server is no less so for new credentials, so its back-offs go on.
 			err := n.Status().WatchErr
 			if err != nil && !retry.IsBusy(err) || n.client != nil && newPair == nil || !next.SameAddress(used.File) {
@@ -75,7 +75,7 @@ func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, used *ro
 		select {
 		case <-ctx.Done():
 		case <-pairChanged:
-		case <-routeChanged:
+		case <-endpointChanged:
 		}
 	}
 }
@@ -89,7 +89,7 @@ func (n *Node) retry() {
 }
 
 func (n *Node) watch(ctx context.Context) {
-	stream := listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: n.link.nodes, FieldSelector: listwatch.ByName(n.config.Name)}
+	stream := listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: n.api.nodes, FieldSelector: listwatch.ByName(n.config.Name)}
 	var fault retry.Fault
 	failures := 0
 	for object, err := range stream.One(ctx) {

@@ -3,11 +3,13 @@ package trust
 import (
 	"context"
 	"crypto/x509"
+	"errors"
 	"iter"
 	"time"
 
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/latest"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/trust/internal/bundle"
 )
@@ -48,7 +50,7 @@ func (t *targetLoop) run(ctx context.Context, bundles *latest.Value[bundle.Bundl
 	if _, err := bundles.Wait(ctx); err != nil {
 		return
 	}
-	var pace pace
+	var schedule resync
 	for ctx.Err() == nil {
 		replaced, b := bundles.Changed(), bundles.Load()
 		result, err := t.sync(ctx, b)
@@ -57,9 +59,9 @@ func (t *targetLoop) run(ctx context.Context, bundles *latest.Value[bundle.Bundl
 		}
 		var next pause
 		if err != nil {
-			next = pace.failed(err, time.Now())
+			next = schedule.failed(err, time.Now())
 		} else {
-			next = pace.succeeded(b, result, time.Now())
+			next = schedule.succeeded(b, result, time.Now())
 		}
 		if err == nil && next.hold > 0 {
 			err = errContested
@@ -110,4 +112,56 @@ func (t *targetLoop) await(ctx context.Context, next pause, replaced <-chan stru
 			return
 		}
 	}
+}
+
+const (
+	// A target is put right at once this many times in a row. After that, each repair is followed by a back-off.
+	freeRepairs = 3
+	// A repair that lasts this long ends the row.
+	lastingRepair = 2 * time.Minute
+)
+
+var errContested = errors.New("something else keeps undoing the write; have the other writer, such as Helm, Argo CD or a CA injector, leave the bundle alone")
+
+// A resync turns the results of one target's syncs into the time of the next. It does no I/O.
+type resync struct {
+	failures retry.Counter
+	// repairs counts those in a row, and contested those beyond freeRepairs.
+	repairs   int
+	contested retry.Counter
+	repaired  time.Time
+	// synced and due are from the last sync that succeeded.
+	synced *bundle.Bundle
+	due    time.Time
+}
+
+// A pause is the wait for the next sync. A new bundle cuts all of it short.
+type pause struct {
+	// hold is how long to ignore changes of the target.
+	hold time.Duration
+	// until, unless zero, is when to sync even if nothing has changed.
+	until time.Time
+}
+
+func (r *resync) failed(err error, now time.Time) pause {
+	asked := retry.After(err)
+	return pause{hold: asked, until: now.Add(r.failures.FailAfter(asked))}
+}
+
+// succeeded returns a pause with a hold if the target is contested.
+func (r *resync) succeeded(b *bundle.Bundle, result bundle.Synced, now time.Time) pause {
+	if b != r.synced || now.Sub(r.repaired) > lastingRepair {
+		r.repairs = 0
+		r.contested.Reset()
+	}
+	repair := result.Wrote && b == r.synced && (r.due.IsZero() || now.Before(r.due))
+	r.failures.Reset()
+	r.synced, r.due = b, result.Due
+	if repair {
+		r.repairs, r.repaired = r.repairs+1, now
+		if r.repairs > freeRepairs {
+			return pause{hold: r.contested.Fail(), until: now}
+		}
+	}
+	return pause{until: result.Due}
 }

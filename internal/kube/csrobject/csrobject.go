@@ -6,8 +6,10 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
+	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -93,3 +95,27 @@ func Usages(usages []certv1.KeyUsage) (key x509.KeyUsage, extended []x509.ExtKey
 	}
 	return key, extended, err
 }
+
+// WrongLifetime is the reason of a denial whose message has a [LifetimeAdvice].
+const WrongLifetime = "WrongLifetime"
+
+// Agents of every release read these words in a denial, so they must not change.
+const lifetimeLimit = "expirationSeconds of at most "
+
+// LifetimeAdvice tells a requester the longest lifetime that it may ask for.
+func LifetimeAdvice(limit time.Duration) string {
+	return fmt.Sprint("ask for an ", lifetimeLimit, min(int64(limit/time.Second), math.MaxInt32))
+}
+
+// LifetimeLimit returns the limit that a denial names, or zero.
+func LifetimeLimit(reason, message string) time.Duration {
+	var seconds int32
+	if _, rest, found := strings.Cut(message, lifetimeLimit); found && reason == WrongLifetime {
+		_, _ = fmt.Sscanf(rest, "%d", &seconds)
+	}
+	return time.Duration(seconds) * time.Second
+}
+
+// RawName starts an entry in a template's names that stands for a raw subject or
+// an extra extension. It tells one template from another, and is in no certificate.
+const RawName = "DER:"

@@ -5,6 +5,8 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"net/http"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -14,7 +16,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/hostkey"
 	"github.com/certrotor/certrotor/internal/chain"
+	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/manager"
@@ -22,9 +28,9 @@ import (
 
 // enrolment is what the latest bootstrap has done.
 type enrolment struct {
-	// tried is the bootstrap kubeconfig as it was then, and link the last one that it opened.
+	// tried is the bootstrap kubeconfig as it was then, and api the last one that it opened.
 	tried atomic.Pointer[bootstrapReading]
-	link  atomic.Pointer[link]
+	api   atomic.Pointer[apiClient]
 	// file is the kubeconfig whose credentials filed the request.
 	file latest.Value[kubeconfig.File]
 	// clusterID is the one that the API server gave for a proof.
@@ -41,9 +47,9 @@ func (n *Node) clientFor(current *tls.Certificate) (csr.Client, error) {
 		return &bootstrapClient{node: n}, nil
 	}
 	if n.config.HostKey != nil && n.config.BootstrapKubeconfig != "" {
-		return &renewingHost{n.withProof(n.link), n}, nil
+		return &renewingHost{n.withProof(n.api), n}, nil
 	}
-	return n.withProof(n.link), nil
+	return n.withProof(n.api), nil
 }
 
 // A renewingHost turns to the shared credential if its certificate may not write, as after the host was removed and added again.
@@ -76,7 +82,7 @@ func (b *bootstrapClient) Create(ctx context.Context, request *certv1.Certificat
 ) (*certv1.CertificateSigningRequest, error) {
 	n := b.node
 	if n.ownCertificate() != nil {
-		if err := n.probe(ctx, n.link); err == nil {
+		if err := n.probe(ctx, n.api); err == nil {
 			return nil, errors.New("the client certificate is accepted again")
 		}
 	}
@@ -84,18 +90,18 @@ func (b *bootstrapClient) Create(ctx context.Context, request *certv1.Certificat
 	var problems []string
 	var outage, forbidden error
 	for _, path := range []string{n.config.BootstrapKubeconfig, n.config.Kubeconfig} {
-		l, err := n.connectAs(path)
+		api, err := n.connectAs(path)
 		if err != nil {
 			problems = append(problems, err.Error())
 			continue
 		}
-		b.Client = n.withProof(l)
+		b.Client = n.withProof(api)
 		created, err := b.Client.Create(ctx, request, options)
 		switch {
 		case err == nil || apierrors.IsAlreadyExists(err):
 			n.config.Logger.Info("bootstrapping", "credentials", path)
-			n.enrolment.file.Store(l.route.Load().File)
-			if err != nil && filedWithAnotherToken(ctx, l, request.Name) {
+			n.enrolment.file.Store(api.endpoint.Load().File)
+			if err != nil && filedWithAnotherToken(ctx, api, request.Name) {
 				n.client.Supersede()
 			}
 			return created, err
@@ -125,8 +131,8 @@ func (e *credentialsError) Error() string {
 
 func (e *credentialsError) Unwrap() error { return e.forbidden }
 
-// connectAs opens a link with the credentials in a kubeconfig, and closes the last such link.
-func (n *Node) connectAs(path string) (*link, error) {
+// connectAs opens an apiClient with the credentials in a kubeconfig, and closes the last such apiClient.
+func (n *Node) connectAs(path string) (*apiClient, error) {
 	if path == "" {
 		return nil, errors.New("no bootstrap kubeconfig is named")
 	}
@@ -142,11 +148,11 @@ func (n *Node) connectAs(path string) (*link, error) {
 	if err != nil {
 		return nil, err
 	}
-	l, err := n.newLink(&route{file, config, pair}, func() *tls.Certificate { return nil })
+	api, err := n.newAPIClient(&endpoint{file, config, pair}, func() *tls.Certificate { return nil })
 	if err == nil {
-		n.enrolment.link.Swap(l).close()
+		n.enrolment.api.Swap(api).close()
 	}
-	return l, err
+	return api, err
 }
 
 // usablePair returns file's certificate, or why that cannot work.
@@ -174,3 +180,112 @@ func (n *Node) usablePair(file *kubeconfig.File) (*tls.Certificate, error) {
 	}
 	return nil, fmt.Errorf("%s: its certificate %s", file.Path, problem)
 }
+
+// A bootstrapReading is the bootstrap kubeconfig with its credentials. Its file is nil if it cannot be read.
+type bootstrapReading struct {
+	file  *kubeconfig.File
+	token string
+	pair  *tls.Certificate
+}
+
+func (n *Node) readBootstrap() *bootstrapReading {
+	file, err := kubeconfig.Read(n.config.BootstrapKubeconfig)
+	if err != nil {
+		return new(bootstrapReading)
+	}
+	token, _ := file.Token()
+	pair, _ := file.Pair()
+	return &bootstrapReading{file, token, pair}
+}
+
+// supersedeBootstrap follows a change of the files. An approver judges a request
+// by who filed it, so new credentials make a new request.
+func (n *Node) supersedeBootstrap() {
+	old := n.enrolment.tried.Load()
+	if old == nil || !n.isBootstrapping() {
+		return
+	}
+	now := n.readBootstrap()
+	if now.file == nil || old.file != nil && old.file.SameAddress(now.file) && old.file.SameUser(now.file) && old.token == now.token && samePair(old.pair, now.pair) {
+		n.client.Retry()
+		return
+	}
+	n.enrolment.tried.Store(now)
+	n.client.Supersede()
+}
+
+// filedWithAnotherToken finds a bootstrap token that was replaced while the node was not running.
+func filedWithAnotherToken(ctx context.Context, api *apiClient, name string) bool {
+	const tokenUser = "system:bootstrap:"
+	token, _ := api.endpoint.Load().Token()
+	id := regexp.MustCompile(`^([a-z0-9]{6})\.[a-z0-9]{16}$`).FindStringSubmatch(token)
+	if id == nil {
+		return false
+	}
+	found, err := api.requests.List(ctx, metav1.ListOptions{FieldSelector: listwatch.ByName(name)})
+	if err != nil || len(found.Items) != 1 || csrobject.IsDecided(&found.Items[0]) {
+		return false
+	}
+	filer, isToken := strings.CutPrefix(found.Items[0].Spec.Username, tokenUser)
+	return isToken && filer != id[1]
+}
+
+// withProof returns api's client for a client certificate's request.
+func (n *Node) withProof(api *apiClient) csr.Client {
+	if n.config.HostKey == nil {
+		return api.requests
+	}
+	cluster := func(ctx context.Context) (string, error) { return n.clusterID(ctx, api) }
+	return hostkey.Prover{Key: n.config.HostKey, Now: n.clock.Now, Cluster: cluster}.Wrap(api.requests)
+}
+
+// clusterID asks the API server only if the kubeconfig has no ID, or if the approver has refused the last one.
+func (n *Node) clusterID(ctx context.Context, api *apiClient) (string, error) {
+	id := hostkey.ClusterID(api.endpoint.Load().Cluster)
+	if learned := n.enrolment.clusterID.Load(); learned != nil {
+		id = *learned
+	}
+	denial, denied := errors.AsType[*csr.Error](n.client.Status().Err)
+	if id != "" && (!denied || denial.Reason != hostkey.WrongCluster) {
+		return id, nil
+	}
+	namespaces, err := kube.Namespaces().On(api.conn, "")
+	if err != nil {
+		return "", err
+	}
+	system, err := namespaces.Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	if err != nil {
+		return "", err
+	}
+	n.enrolment.clusterID.Store(new(string(system.UID)))
+	return string(system.UID), nil
+}
+
+// notableSkew is well above the rounding of a Date header and the time of a reply.
+const notableSkew = time.Minute
+
+// A serverClock is the host's clock, or the API server's while the two disagree.
+type serverClock struct{ correction atomic.Pointer[clockReading] }
+
+// A clockReading ages by the monotonic clock, so it stays right when the host's clock is set.
+type clockReading struct{ date, taken time.Time }
+
+func (c *serverClock) observe(response *http.Response) {
+	date, err := http.ParseTime(response.Header.Get("Date"))
+	switch {
+	case err != nil:
+	case time.Since(date).Abs() < notableSkew:
+		c.correction.Store(nil)
+	case c.Since(date).Abs() >= notableSkew:
+		c.correction.Store(&clockReading{date, time.Now()})
+	}
+}
+
+func (c *serverClock) Now() time.Time {
+	if reading := c.correction.Load(); reading != nil {
+		return reading.date.Add(time.Since(reading.taken))
+	}
+	return time.Now()
+}
+
+func (c *serverClock) Since(t time.Time) time.Duration { return c.Now().Sub(t) }
