@@ -4,22 +4,29 @@ package e2e
 
 import (
 	"crypto/x509/pkix"
+	"fmt"
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
+	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	"golang.org/x/crypto/ssh"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/internal/test/testrun"
 	"github.com/certrotor/certrotor/manager"
@@ -57,6 +64,34 @@ func (l *rateLimit) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.WriteHeader(http.StatusTooManyRequests)
 }
 
+// serve returns the URL of a gateway that reaches f as its administrator.
+func (l *rateLimit) serve(t testing.TB, f fleet) string {
+	proxy := httputil.NewSingleHostReverseProxy(testpki.Must(url.Parse(f.AdminConfig.Host)))
+	proxy.Transport, proxy.ErrorLog = testpki.Must(rest.TransportFor(f.AdminConfig)), slog.NewLogLogger(slog.DiscardHandler, slog.LevelError)
+	l.next = proxy
+	gateway := httptest.NewServer(l)
+	t.Cleanup(gateway.Close)
+	return gateway.URL
+}
+
+func TestHostsAddWaitsForARateLimit(t *testing.T) {
+	const size = 20
+	f, dir := newFleet(t, controlplane.Options{}), t.TempDir()
+	f.Kubectl("apply", "--kustomize", "../deploy/hosts")
+	var known []byte
+	for i := range size {
+		known = fmt.Appendf(known, "host-%d %s", i, ssh.MarshalAuthorizedKey(testpki.Must(ssh.NewPublicKey(testpki.NewKey().Public()))))
+	}
+	server := (&rateLimit{perSecond: 4, burst: 4}).serve(t, f)
+	keys, config := filepath.Join(dir, "known_hosts"), filepath.Join(dir, "kubeconfig")
+	testfiles.Write(keys, known)
+	testfiles.Write(config, testpki.Must(kubeconfig.Encode(&clientcmdapi.Cluster{Server: server}, new(clientcmdapi.AuthInfo))))
+	out, code := run(t, "hosts", "add", keys, "--kubeconfig", config)
+	if code != 0 || strings.Count(out, "is pinned") != size || strings.Count(out, "warning") != 1 || !strings.Contains(out, "(429); waiting") {
+		t.Errorf("exit code %d:\n%s", code, out)
+	}
+}
+
 // A drain is how one library's backlog has fared.
 type drain struct{ issued, seconds, useful, used, sent float64 }
 
@@ -66,16 +101,11 @@ func BenchmarkRateLimit(b *testing.B) {
 	const size, perSecond, longest = 120, 4, 90 * time.Second
 	f := newFleet(b, controlplane.Options{})
 	f.approveServing(b)
-	proxy := httputil.NewSingleHostReverseProxy(testpki.Must(url.Parse(f.AdminConfig.Host)))
-	proxy.Transport, proxy.ErrorLog = testpki.Must(rest.TransportFor(f.AdminConfig)), slog.NewLogLogger(slog.DiscardHandler, slog.LevelError)
-
 	var drains [2]drain
 	var draining sync.WaitGroup
 	for i, library := range []func(*rest.Config) starter{agentsClient, func(*rest.Config) starter { return startPeer }} {
-		limit := &rateLimit{next: proxy, perSecond: perSecond, burst: perSecond}
-		gateway := httptest.NewServer(limit)
-		b.Cleanup(gateway.Close)
-		config := &rest.Config{Host: gateway.URL, QPS: -1}
+		limit := &rateLimit{perSecond: perSecond, burst: perSecond}
+		config := &rest.Config{Host: limit.serve(b, f), QPS: -1}
 		began, api, start := time.Now(), kubernetes.NewForConfigOrDie(config), library(config)
 		var waiting []holder
 		for number := range size {
