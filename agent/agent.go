@@ -47,6 +47,8 @@ type Agent struct {
 	// An entry sends changed, and Run passes that on as statusChanged.
 	changed       latest.Wakeup
 	statusChanged latest.Signal
+	// conns has the *kube.Conn of each Credentials.
+	conns sync.Map
 
 	// mu orders Run, Update and Close.
 	mu              sync.Mutex

@@ -108,13 +108,15 @@ func (c Certificate) open(in *instance) error {
 func (c Certificate) openStore(in *instance) (manager.Store, error) {
 	a := in.agent
 	if c.inSecret() {
-		return secret.New(secret.Config{Name: c.Secret.Name, Keys: c.Keys, Client: freshSecrets(func() (secret.Client, error) {
-			conn, err := a.connect(c.Credentials)
-			if err != nil {
-				return nil, err
-			}
-			return kube.Secrets().On(conn, c.Secret.Namespace)
-		})})
+		conn, err := a.connect(c.Credentials)
+		if err != nil {
+			return nil, err
+		}
+		secrets, err := kube.Secrets().On(conn, c.Secret.Namespace)
+		if err != nil {
+			return nil, err
+		}
+		return secret.New(secret.Config{Name: c.Secret.Name, Keys: c.Keys, Client: secrets})
 	}
 	if err := in.yieldToKubelet(a.log, c.files()); err != nil {
 		return nil, err

@@ -1,10 +1,13 @@
 package csr
 
 import (
+	"cmp"
 	"context"
 	"crypto"
 	"crypto/tls"
 	"fmt"
+	"strings"
+	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -14,6 +17,7 @@ import (
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // Client is the part of the API that a request needs. A clientset's
@@ -33,9 +37,13 @@ const (
 	AwaitingSignature Stage = "approved, awaiting the signer"
 )
 
+// busyPatience is how long Obtain keeps to itself that a busy server turns its reads away.
+const busyPatience = 2 * time.Minute
+
 // Obtain creates the request, or finds it again, and waits as long as it takes
 // for the certificate. That costs two API requests: a create and a watch. If
-// progress is not nil, it is told the Stage at each sight of the request.
+// progress is not nil, it is told the Stage at each sight of the request. A watch
+// that gets 429 or 503 is tried again for two minutes, with no further create.
 //
 // The result has the signer's whole chain and the request's key. Its names,
 // usages and dates are the caller's to judge.
@@ -65,10 +73,16 @@ func (r *Request) Obtain(ctx context.Context, client Client, progress func(Stage
 			return pair, err
 		}
 	}
+	var busySince time.Time
 	for found, err := range stream.One(ctx) {
 		if err != nil {
+			busySince = cmp.Or(busySince, time.Now())
+			if retry.IsBusy(err) && time.Since(busySince)+retry.After(err) < busyPatience {
+				continue
+			}
 			return nil, fmt.Errorf("follow request %s: %w", r.name, err)
 		}
+		busySince = time.Time{}
 		if pair, err := r.examine(ours, found, progress); pair != nil || err != nil {
 			return pair, err
 		}
@@ -115,4 +129,49 @@ func (r *Request) pairFrom(answer []byte) (*tls.Certificate, error) {
 		return nil, &Error{Request: r.name, Outcome: BadAnswer, Message: "it has no certificate for our key"}
 	}
 	return pair, nil
+}
+
+// An Outcome is the way in which a request ended without a certificate.
+type Outcome string
+
+// After Deleted, the same Request can be made again. The other outcomes take a new key.
+const (
+	// Denied is an approver's refusal.
+	Denied Outcome = "denied"
+	// Failed is a signer's refusal.
+	Failed Outcome = "failed"
+	// Deleted means that the request left the cluster before it was answered.
+	Deleted Outcome = "deleted"
+	// Foreign means that someone else's request has this one's name.
+	Foreign Outcome = "foreign"
+	// Renamed means that the Client filed the request under another name, as with
+	// GenerateName, where it could not be found again. Use [Spec.NamePrefix].
+	Renamed Outcome = "renamed"
+	// BadAnswer means that what the signer returned cannot be used.
+	BadAnswer Outcome = "bad_answer"
+)
+
+// An Error is the end of a request, as opposed to a failure to reach the API.
+type Error struct {
+	// Request is the request's name.
+	Request string
+	Outcome Outcome
+	// Reason and Message may be text from the cluster. Error quotes them.
+	Reason, Message string
+}
+
+func (e *Error) Error() string {
+	what := "was " + string(e.Outcome)
+	switch e.Outcome {
+	case Failed:
+		what = "failed at the signer"
+	case Foreign:
+		what = "is someone else's"
+	case BadAnswer:
+		what = "got a bad answer"
+	}
+	if detail := strings.Trim(e.Reason+": "+e.Message, ": "); detail != "" {
+		return fmt.Sprintf("request %s %s: %q", e.Request, what, detail)
+	}
+	return fmt.Sprintf("request %s %s", e.Request, what)
 }

@@ -4,6 +4,7 @@
 package connpool
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -12,6 +13,7 @@ import (
 	"net/url"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	utilnet "k8s.io/apimachinery/pkg/util/net"
@@ -35,9 +37,8 @@ type Transport struct {
 	target func() Target
 	dial   func(ctx context.Context, network, address string) (net.Conn, error)
 
-	mu sync.Mutex
-	// prepared, if not nil, takes pool's place once its Target is that of the moment.
-	pool, prepared *pool
+	mu   sync.Mutex
+	pool *pool
 }
 
 // New checks the first Target, and sends nothing. The dial function may be nil.
@@ -65,16 +66,13 @@ func (t *Transport) send(request *http.Request, pick func(*pool) (http.RoundTrip
 	if err == nil {
 		next, err = pick(p)
 	}
-	if err == nil {
-		err = p.early.await(request.Context())
-	}
 	if err != nil {
 		if request.Body != nil {
 			_ = request.Body.Close()
 		}
 		return nil, err
 	}
-	response, err := next.RoundTrip(t.redirect(request, p.server))
+	response, err := next.RoundTrip(Redirect(request, t.origin, p.server))
 	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
 		p.outdated.Store(true) // Its CA file may have changed.
 	}
@@ -85,10 +83,6 @@ func (t *Transport) current() (*pool, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	target := t.target()
-	if t.prepared != nil && t.prepared.Target == target {
-		t.pool.closeIdle()
-		t.pool, t.prepared = t.prepared, nil
-	}
 	if t.pool != nil && t.pool.Target == target && !t.pool.outdated.Load() {
 		return t.pool, nil
 	}
@@ -98,15 +92,32 @@ func (t *Transport) current() (*pool, error) {
 	return t.pool, err
 }
 
-func (t *Transport) redirect(request *http.Request, server *url.URL) *http.Request {
-	if request.URL.Host != t.origin.Host || *server == *t.origin {
+// Redirect returns request, readdressed to server if it is addressed to origin.
+func Redirect(request *http.Request, origin, server *url.URL) *http.Request {
+	if request.URL.Host != origin.Host || *server == *origin {
 		return request
 	}
 	moved := request.Clone(request.Context())
-	below := strings.TrimPrefix(request.URL.Path, strings.TrimSuffix(t.origin.Path, "/"))
+	below := strings.TrimPrefix(request.URL.Path, strings.TrimSuffix(origin.Path, "/"))
 	moved.Host, moved.URL.Scheme, moved.URL.Host = "", server.Scheme, server.Host
 	moved.URL.Path, moved.URL.RawPath = strings.TrimSuffix(server.Path, "/")+below, ""
 	return moved
+}
+
+// Handshake opens a new connection to a Target, and closes it. It sends no request.
+func (t *Transport) Handshake(ctx context.Context, target Target) error {
+	p, err := newPool(target, t.dial)
+	if err != nil {
+		return err
+	}
+	port := cmp.Or(p.server.Port(), map[string]string{"http": "80", "https": "443"}[p.server.Scheme])
+	ctx, cancel := context.WithTimeout(ctx, 2*ConnectTimeout)
+	defer cancel()
+	conn, err := p.transport.NewClientConn(ctx, p.server.Scheme, net.JoinHostPort(p.server.Hostname(), port))
+	if err == nil {
+		_ = conn.Close()
+	}
+	return err
 }
 
 // CloseIdleConnections is what [http.Client.CloseIdleConnections] calls.
@@ -114,7 +125,6 @@ func (t *Transport) CloseIdleConnections() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.pool.closeIdle()
-	t.prepared.closeIdle()
 }
 
 // Install makes config send through t, exec and port-forward included. For those
@@ -149,4 +159,50 @@ func (u upgrader) RoundTrip(request *http.Request) (*http.Response, error) {
 		u.tls.GetClientCertificate = from.GetClientCertificate
 		return rest.HTTPWrappersForConfig(p.Config, u.next)
 	})
+}
+
+// A pool is the connections to one Target.
+type pool struct {
+	Target
+	server        *url.URL
+	transport     *http.Transport
+	authenticated http.RoundTripper
+	outdated      atomic.Bool
+}
+
+func newPool(target Target, dial func(ctx context.Context, network, address string) (net.Conn, error)) (*pool, error) {
+	server, _, urlErr := rest.DefaultServerUrlFor(target.Config)
+	tlsConfig, err := rest.TLSConfigFor(target.Config)
+	if err := cmp.Or(urlErr, err); err != nil {
+		return nil, err
+	}
+	tlsConfig = cmp.Or(tlsConfig, new(tls.Config))
+	if target.Certificate != nil {
+		tlsConfig.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return target.Certificate, nil }
+	}
+	p := &pool{Target: target, server: server, transport: &http.Transport{
+		Proxy: proxyOf(target.Config), DialContext: dial, TLSClientConfig: tlsConfig, TLSHandshakeTimeout: ConnectTimeout,
+		IdleConnTimeout: 90 * time.Second, DisableCompression: target.Config.DisableCompression,
+		ForceAttemptHTTP2: len(tlsConfig.NextProtos) != 1 || tlsConfig.NextProtos[0] == "h2",
+		// Pings find a connection that has gone silent under a watch.
+		HTTP2: &http.HTTP2Config{SendPingTimeout: 15 * time.Second, PingTimeout: ConnectTimeout},
+	}}
+	if p.authenticated, err = rest.HTTPWrappersForConfig(target.Config, p.transport); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// closeIdle does nothing for a nil pool.
+func (p *pool) closeIdle() {
+	if p != nil {
+		p.transport.CloseIdleConnections()
+	}
+}
+
+func proxyOf(config *rest.Config) func(*http.Request) (*url.URL, error) {
+	if config.Proxy != nil {
+		return config.Proxy
+	}
+	return utilnet.NewProxierWithNoProxyCIDR(http.ProxyFromEnvironment)
 }
