@@ -2,7 +2,6 @@ package agent
 
 import (
 	"cmp"
-	"crypto/tls"
 	"errors"
 	"fmt"
 
@@ -78,22 +77,16 @@ func (c Certificate) claims(claimPath func(string) string) []string {
 
 func (c Certificate) open(in *instance) error {
 	a := in.agent
-	config := manager.Config{
-		Spec: c.Spec, Template: new(c.Template), KeyType: c.KeyType, Keys: c.Keys, Window: c.Window, Logger: a.log.With("certificate", c.Name),
-		ClientFor: func(*tls.Certificate) (csr.Client, error) {
-			conn, err := a.connect(c.Credentials)
-			if err != nil {
-				return nil, err
-			}
-			return kube.CSRs().On(conn, "")
-		},
-	}
 	// Credentials that cannot work are refused before they leave a folder behind.
-	if _, err := a.connect(c.Credentials); err != nil {
+	conn, err := a.connect(c.Credentials)
+	if err != nil {
 		return err
 	}
-	var err error
-	if config.Store, err = c.openStore(in); err != nil {
+	config := manager.Config{
+		Spec: c.Spec, Template: new(c.Template), KeyType: c.KeyType, Keys: c.Keys, Window: c.Window,
+		Client: kube.CSRs().On(conn, ""), Logger: a.log.With("certificate", c.Name),
+	}
+	if config.Store, err = c.openStore(in, conn); err != nil {
 		return err
 	}
 	m, err := manager.New(config)
@@ -105,20 +98,11 @@ func (c Certificate) open(in *instance) error {
 	return c.Output.open(in, in.certificates[0].source())
 }
 
-func (c Certificate) openStore(in *instance) (manager.Store, error) {
-	a := in.agent
+func (c Certificate) openStore(in *instance, conn *kube.Conn) (manager.Store, error) {
 	if c.inSecret() {
-		conn, err := a.connect(c.Credentials)
-		if err != nil {
-			return nil, err
-		}
-		secrets, err := kube.Secrets().On(conn, c.Secret.Namespace)
-		if err != nil {
-			return nil, err
-		}
-		return secret.New(secret.Config{Name: c.Secret.Name, Keys: c.Keys, Client: secrets})
+		return secret.New(secret.Config{Name: c.Secret.Name, Keys: c.Keys, Client: kube.Secrets().On(conn, c.Secret.Namespace)})
 	}
-	if err := in.yieldToKubelet(a.log, c.files()); err != nil {
+	if err := in.yieldToKubelet(in.agent.log, c.files()); err != nil {
 		return nil, err
 	}
 	files, err := store.Open(c.files())

@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/certrotor/certrotor/internal/connpool"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/manager"
 )
@@ -83,10 +84,7 @@ type afterBootstrap struct {
 
 func (t afterBootstrap) RoundTrip(request *http.Request) (*http.Response, error) {
 	if _, err := t.client.Wait(request.Context()); err != nil {
-		if request.Body != nil {
-			_ = request.Body.Close()
-		}
-		return nil, fmt.Errorf("the node has no client certificate: %w", err)
+		return connpool.Fail(request, fmt.Errorf("the node has no client certificate: %w", err))
 	}
 	return t.next.RoundTrip(request)
 }

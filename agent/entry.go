@@ -205,9 +205,9 @@ func (e *entry) run(ctx context.Context, a *Agent) {
 			in.close()
 			in = e.instance.Load()
 		}
-		fault.Set(in.err, func() {
+		if fault.Set(in.err) {
 			a.log.Error("cannot start the entry; retrying", "entry", e.config.entryName(), "error", in.err)
-		})
+		}
 		reporter.Write(notStarted(in))
 		if wallclock.Sleep(ctx, backoff.Fail()) {
 			e.open(ctx, a)

@@ -12,7 +12,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/health"
-	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/cluster/fleet"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/metrics"

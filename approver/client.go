@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/certrotor/certrotor/hostkey"
-	"github.com/certrotor/certrotor/internal/hosts/pin"
+	"github.com/certrotor/certrotor/internal/pin"
 )
 
 // maxSkew is how far a proof's time may be from the request's creation.

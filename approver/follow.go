@@ -143,7 +143,9 @@ func errListing(kind string) error { return fmt.Errorf("still listing %s", kind)
 // readFailed explains err, and logs it unless fault has it already.
 func (l *loop) readFailed(fault *retry.Fault, what string, err error) error {
 	err = fmt.Errorf("cannot watch %s: %w", what, l.withAdvice(err))
-	fault.Set(err, func() { l.config.Logger.Warn("reading from the API failed; trying again", "error", err) })
+	if fault.Set(err) {
+		l.config.Logger.Warn("reading from the API failed; trying again", "error", err)
+	}
 	return err
 }
 
@@ -211,12 +213,12 @@ func (l *loop) followPings(ctx context.Context) {
 			if err != nil {
 				err, pause = fmt.Errorf("the API server does not answer: %w", err), time.Second
 			}
-			fault.Set(err, func() {
+			if fault.Set(err) {
 				if err != nil {
 					l.config.Logger.Warn("judging is paused", "error", err)
 				}
 				setErr(err)
-			})
+			}
 		}
 	})
 }

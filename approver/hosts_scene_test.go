@@ -16,7 +16,7 @@ import (
 
 	"github.com/certrotor/certrotor/approver"
 	"github.com/certrotor/certrotor/hostkey"
-	"github.com/certrotor/certrotor/internal/hosts/pin"
+	"github.com/certrotor/certrotor/internal/pin"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 

@@ -15,7 +15,7 @@ import (
 
 	"github.com/certrotor/certrotor/approver"
 	"github.com/certrotor/certrotor/fake"
-	"github.com/certrotor/certrotor/internal/hosts/pin"
+	"github.com/certrotor/certrotor/internal/pin"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 

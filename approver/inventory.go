@@ -7,8 +7,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/names"
+	"github.com/certrotor/certrotor/internal/pin"
 )
 
 // NodeRestriction keeps a kubelet from giving its Node either label.

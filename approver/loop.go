@@ -9,8 +9,8 @@ import (
 
 	certv1 "k8s.io/api/certificates/v1"
 
-	"github.com/certrotor/certrotor/internal/hosts/pin"
 	"github.com/certrotor/certrotor/internal/names"
+	"github.com/certrotor/certrotor/internal/pin"
 	"github.com/certrotor/certrotor/internal/retry"
 )
 

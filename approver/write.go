@@ -37,11 +37,9 @@ func (l *loop) startWrite(ctx context.Context, what string, write func(context.C
 		}
 		failed := err != nil && !isOvertaken(err)
 		l.post(ctx, func() {
-			l.writeFault.Set(err, func() {
-				if failed {
-					l.config.Logger.Warn("a write failed; trying again", "write", what, "error", l.withAdvice(err))
-				}
-			})
+			if l.writeFault.Set(err) && failed {
+				l.config.Logger.Warn("a write failed; trying again", "write", what, "error", l.withAdvice(err))
+			}
 			finish(err)
 		})
 		if failed {

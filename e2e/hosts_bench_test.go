@@ -23,7 +23,7 @@ import (
 	certclient "k8s.io/client-go/kubernetes/typed/certificates/v1"
 
 	"github.com/certrotor/certrotor/hostkey"
-	"github.com/certrotor/certrotor/internal/hosts/pin"
+	"github.com/certrotor/certrotor/internal/pin"
 	"github.com/certrotor/certrotor/internal/test/controlplane"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"

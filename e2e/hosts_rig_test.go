@@ -17,7 +17,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/certrotor/certrotor/internal/hosts"
+	"github.com/certrotor/certrotor/internal/cluster/hosts"
 	"github.com/certrotor/certrotor/internal/test/controlplane"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"

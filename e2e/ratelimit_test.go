@@ -134,7 +134,7 @@ func BenchmarkRateLimit(b *testing.B) {
 
 // agentsClient starts managers with the agent's own client. A clientset would repeat each 429 by itself.
 func agentsClient(config *rest.Config) starter {
-	client := testpki.Must(kube.CSRs().On(testpki.Must(kube.Connect(config)), ""))
+	client := kube.CSRs().On(testpki.Must(kube.Connect(config)), "")
 	return func(b *testing.B, _ kubernetes.Interface, subject pkix.Name, host string) holder {
 		m := testpki.Must(manager.New(manager.Config{
 			Spec: csr.Spec{SignerName: servingSigner}, Template: &csr.Template{Subject: subject, DNSNames: []string{host}},

@@ -92,7 +92,7 @@ func (p party) fail(t *testing.T) {
 func (p party) identities(t *testing.T) {
 	connect := func(config *rest.Config) *kube.Conn { return testpki.Must(kube.Connect(config)) }
 	config := rest.CopyConfig(p.bootstrap)
-	pair := testpki.Must(newRequest().Obtain(aMinute(t), testpki.Must(kube.CSRs().On(connect(config), "")), nil))
+	pair := testpki.Must(newRequest().Obtain(aMinute(t), kube.CSRs().On(connect(config), ""), nil))
 
 	config.BearerToken = ""
 	wantReason(t, "no credentials", listRequests(t, connect(config)), metav1.StatusReasonForbidden)
@@ -103,7 +103,7 @@ func (p party) identities(t *testing.T) {
 	// The certificate wins over the token.
 	config.BearerToken = p.bootstrap.BearerToken
 	config.CertData, config.KeyData = pemfile.EncodeCertificates(pair.Certificate...), testpki.Must(pemfile.EncodeKey(pair.PrivateKey))
-	nodes := testpki.Must(kube.Nodes().On(connect(config), ""))
+	nodes := kube.Nodes().On(connect(config), "")
 	p.setAddresses("node-2")
 	others := metav1.StatusReasonForbidden
 	if p.nodesReadEachOther {

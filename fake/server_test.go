@@ -12,8 +12,8 @@ import (
 
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/kube"
-	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
@@ -27,7 +27,7 @@ func serveWithoutSockets(t *testing.T, cluster *fake.Cluster) (*fake.Server, *re
 }
 
 func listRequests(t *testing.T, conn *kube.Conn) error {
-	_, err := testpki.Must(kube.CSRs().On(conn, "")).List(t.Context(), metav1.ListOptions{})
+	_, err := kube.CSRs().On(conn, "").List(t.Context(), metav1.ListOptions{})
 	return err
 }
 
@@ -36,7 +36,7 @@ func TestServerAuthenticatesEachRequest(t *testing.T) {
 		cluster := fake.New(fake.Config{Decide: fake.ApproveAll, Lifetime: time.Minute})
 		server, config := serveWithoutSockets(t, cluster)
 		withToken := testpki.Must(kube.Connect(config))
-		pair := testpki.Must(newRequest().Obtain(t.Context(), testpki.Must(kube.CSRs().On(withToken, "")), nil))
+		pair := testpki.Must(newRequest().Obtain(t.Context(), kube.CSRs().On(withToken, ""), nil))
 		config.CertData, config.KeyData = pemfile.EncodeCertificates(pair.Certificate...), testpki.Must(pemfile.EncodeKey(pair.PrivateKey))
 		withBoth := testpki.Must(kube.Connect(config))
 
@@ -59,7 +59,7 @@ func TestServerPassesFaultsOn(t *testing.T) {
 		cluster := fake.New(fake.Config{Fault: func(fake.Call) error { return apierrors.NewTooManyRequests("busy", 7) }})
 		server, config := serveWithoutSockets(t, cluster)
 		conn := testpki.Must(kube.Connect(config))
-		if err := listRequests(t, conn); listwatch.RetryAfter(err) != 7*time.Second {
+		if err := listRequests(t, conn); retry.After(err) != 7*time.Second {
 			t.Errorf("a 429 arrives as %v", err)
 		}
 		cluster.Configure(fake.Config{Fault: func(fake.Call) error { return fake.ErrLostReply }})

@@ -3,13 +3,18 @@ package manager
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
+	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"time"
 
 	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/names"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
+	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/store"
 )
 
@@ -20,11 +25,11 @@ type loop struct {
 	clock   wallclock.Clock
 	now     time.Time
 
-	// Either may be nil. The facts hold the one that is in use.
+	// Either may be nil. The decisionInput holds the one that is in use.
 	own, bootstrap *certificate
 
 	inputs inputs
-	facts
+	decisionInput
 	decision decision
 	pending  *pending
 	attempt  *attempt
@@ -114,31 +119,31 @@ func (l *loop) run(ctx context.Context) {
 func (l *loop) readClock() {
 	now := l.clock.Now()
 	if step := now.Sub(l.now); step < 0 {
-		l.pace.shift(step, now, l.own)
+		l.backoff.shift(step, now, l.own)
 		l.saver.retryAt = time.Time{}
 	}
 	l.now = now
 }
 
-// evaluate brings the facts up to date, and decides.
+// evaluate brings the decisionInput up to date, and decides.
 func (l *loop) evaluate() {
 	l.readClock()
 	before := l.inputs
 	l.inputs = l.manager.readInputs()
 	if l.inputs.renewals != before.renewals {
 		l.forced = true
-		l.pace.endBackoff()
-		l.pace.allowChange(l.now)
+		l.backoff.endBackoff()
+		l.backoff.allowChange(l.now)
 	}
 	if l.inputs.supersessions != before.supersessions && l.pending != nil {
 		l.stopAttempt()
 		l.pending.refused = true
-		l.pace.endBackoff()
+		l.backoff.endBackoff()
 	}
 	if l.inputs.reconnect != before.reconnect {
 		l.stopAttempt()
-		l.pace.apiErrors.Reset()
-		l.pace.afterError = time.Time{}
+		l.backoff.apiErrors.Reset()
+		l.backoff.afterError = time.Time{}
 	}
 	l.current = l.own
 	if l.own == nil || l.own.expired(l.now) && l.bootstrap != nil && !l.bootstrap.expired(l.now) {
@@ -148,7 +153,7 @@ func (l *loop) evaluate() {
 	l.rejected = l.current != nil && l.current.Pair == l.inputs.rejected || l.keyIsLost()
 	l.recognize(l.pending)
 	l.resumable = l.pending.fits(l.wanted) && l.pending.filed && !l.pending.superseded
-	l.decision = decide(l.facts, l.now)
+	l.decision = decide(l.decisionInput, l.now)
 }
 
 // completeChain adds the intermediates that have become known since the certificate came, and reports whether there were any.
@@ -200,3 +205,108 @@ func (l *loop) nextAlarm() <-chan time.Time {
 	}
 	return time.After(slices.MinFunc(candidates, time.Time.Compare).Sub(l.clock.Now()))
 }
+
+func (l *loop) publishCertificate() {
+	var current *tls.Certificate
+	if l.current != nil && !l.current.expired(l.now) {
+		current = l.current.Pair
+	}
+	l.manager.current.Store(current)
+}
+
+// publishAnswer makes a new certificate visible, as the answer to each Renew whose caller could not yet see it.
+func (l *loop) publishAnswer() {
+	l.manager.mu.Lock()
+	defer l.manager.mu.Unlock()
+	l.current, l.inputs.renewals = l.own, l.manager.inputs.renewals
+	l.publishCertificate()
+}
+
+// publish makes the certificate and the status visible, and returns the status.
+func (l *loop) publish() Status {
+	l.publishCertificate()
+	s := Status{
+		State: l.decision.state, Reason: l.decision.reason, Err: l.report.failure.Err(), StoreErr: l.report.store.Err(),
+		KeyErr: l.keyErr(), Damage: l.report.damage, Rotations: l.report.rotations, Failures: l.report.failures,
+	}
+	if l.attempt != nil {
+		if stage := l.attempt.stage.Load(); stage != nil {
+			s.Stage = *stage
+		}
+	}
+	// An obsolete failure counts again if its names come back while its back-off lasts.
+	if l.report.obsolete && s.State != BackingOff || s.Stage != "" && l.report.cause == APIError {
+		s.Err = nil
+	}
+	if s.Err != nil && s.State != NoTemplate {
+		s.Cause = l.report.cause
+	}
+	if rejection := l.rejection(); rejection != nil && s.Err != nil {
+		s.Err = fmt.Errorf("%w; %w", rejection, s.Err)
+	} else if rejection != nil {
+		s.Err = rejection
+	}
+	switch s.State {
+	case NoTemplate:
+		s.Err = l.inputs.noTemplate
+	case BackingOff, Throttled:
+		s.RetryAt = l.decision.until
+	}
+	if l.current != nil {
+		s.Certificate, s.RotateAt, s.GainedNoTime = l.current.leaf, l.current.due, l.current.gainedNoTime
+		s.KeyUnchecked = l.config.Keys != nil && l.inputs.keyCheck.pair == nil && len(s.Rotations) == 0
+	}
+	if s.StoreErr == nil && l.replaced != nil && l.replaced == l.own {
+		s.StoreErr = errSecondWriter
+	}
+	if p := l.pending; p != nil && !p.superseded && !p.refused {
+		s.Request, s.Since = p.Name, p.Since
+	}
+	if last := l.manager.status.Load(); last == nil || !reflect.DeepEqual(*last, s) {
+		l.manager.status.Store(new(s.clone()))
+	}
+	return s
+}
+
+// A keyCheck is whether the key of a pair could sign.
+type keyCheck struct {
+	pair *tls.Certificate
+	err  error
+}
+
+// checkKeys follows the current key until ctx ends. It runs beside the loop, because a device can be slow.
+func (m *Manager) checkKeys(ctx context.Context) {
+	config := m.loop.config
+	var backoff retry.Counter
+	var fault retry.Fault
+	for ctx.Err() == nil {
+		changed, check := m.Changed(), keyCheck{pair: m.Current()}
+		if check.pair != nil {
+			check.err = keys.Check(check.pair.PrivateKey)
+		}
+		m.setInputs(func(in *inputs) { in.keyCheck = check })
+		if fault.IsNew(check.err) {
+			config.Logger.Error("the certificate's key cannot sign", "error", check.err)
+		}
+		wait := cmp.Or(config.PollInterval, wallclock.Slice)
+		if check.err != nil {
+			wait = backoff.Fail()
+		} else {
+			backoff.Reset()
+		}
+		select {
+		case <-ctx.Done():
+		case <-changed:
+		case <-time.After(wait):
+		}
+	}
+}
+
+func (l *loop) keyErr() error {
+	if l.current == nil || l.current.Pair != l.inputs.keyCheck.pair {
+		return nil
+	}
+	return l.inputs.keyCheck.err
+}
+
+func (l *loop) keyIsLost() bool { return errors.Is(l.keyErr(), keys.ErrLost) }

@@ -26,7 +26,7 @@ type report struct {
 	obsolete bool
 }
 
-func (r *report) passedOver(damage error) {
+func (r *report) skippedCorrupt(damage error) {
 	if damage != nil {
 		r.damaged("passed over damaged files in the store", damage)
 	}
@@ -63,10 +63,10 @@ func (r *report) rotated(reason Reason, request string, c *certificate) {
 	r.log.Info("got a new certificate", "reason", reason, "request", cmp.Or(request, "another replica's"), "expires", c.leaf.NotAfter)
 }
 
-// set shows a failure that is no news.
+// set records a repeated failure without logging it again.
 func (r *report) set(cause Cause, err error) {
 	r.cause, r.obsolete = cause, false
-	r.failure.Set(err, func() {})
+	r.failure.Set(err)
 }
 
 func (r *report) failed(cause Cause, err error) {
@@ -75,7 +75,9 @@ func (r *report) failed(cause Cause, err error) {
 	}
 	r.failures[cause]++
 	r.cause = cause
-	r.failure.Set(err, func() { r.log.Warn("will try again", "cause", cause, "error", err) })
+	if r.failure.Set(err) {
+		r.log.Warn("will try again", "cause", cause, "error", err)
+	}
 }
 
 // stored takes the same error until the store is tried again.
@@ -83,13 +85,11 @@ func (r *report) stored(err error) {
 	if err != nil && !errors.Is(err, r.store.Err()) {
 		r.failures[StoreError]++
 	}
-	r.store.Set(err, func() {
-		if err == nil {
-			r.log.Info("the store works again")
-		} else {
-			r.log.Error("cannot use the store; going on from memory, and trying it again", "error", err)
-		}
-	})
+	if changed := r.store.Set(err); changed && err != nil {
+		r.log.Error("cannot use the store; going on from memory, and trying it again", "error", err)
+	} else if changed {
+		r.log.Info("the store works again")
+	}
 }
 
 // logDecision says what the manager waits for, when that changes. Failures and
@@ -102,7 +102,9 @@ func (r *report) logDecision(s Status) {
 	if s.State != NoTemplate {
 		s.Err = nil
 	}
-	r.wait.Set(errors.New(s.String()), func() { r.logWait(s) })
+	if r.wait.Set(errors.New(s.String())) {
+		r.logWait(s)
+	}
 }
 
 func (r *report) logWait(s Status) {

@@ -48,7 +48,7 @@ func TestSoak(t *testing.T) {
 	t.Cleanup(func() { _ = files.Close() })
 	m := testpki.Must(manager.New(manager.Config{
 		Spec: serving(), Template: new(hosts("a.test")), Store: files,
-		Client: testpki.Must(kube.CSRs().On(conn, "")), Logger: slog.New(slog.DiscardHandler),
+		Client: kube.CSRs().On(conn, ""), Logger: slog.New(slog.DiscardHandler),
 	}))
 	testrun.Start(t, m.Run)
 	testpki.Must(m.Wait(t.Context()))

@@ -3,11 +3,11 @@ package metrics
 import (
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/certrotor/certrotor/internal/approverstatus"
+	"github.com/certrotor/certrotor/approver"
 )
 
 // Approver returns the collector for an approver. Pass it the Status method of an approver.Approver.
-func Approver(status func() approverstatus.Status) prometheus.Collector {
+func Approver(status func() approver.Status) prometheus.Collector {
 	c := new(collector)
 	var (
 		ready    = c.gauge("approver_ready", "1 while the approver has a complete picture of the cluster, and judges requests.")

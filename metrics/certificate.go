@@ -6,8 +6,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/certrotor/certrotor/csr"
-	"github.com/certrotor/certrotor/internal/nodestatus"
 	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/node"
 )
 
 // Certificate reports on a manager: pass its Status method. The name, such as
@@ -54,7 +54,7 @@ func Certificate(name string, status func() manager.Status) prometheus.Collector
 }
 
 // Node reports what the collectors of a node's two certificates leave out: pass its Status method.
-func Node(status func() nodestatus.Status) prometheus.Collector {
+func Node(status func() node.Status) prometheus.Collector {
 	c := new(collector)
 	watch := c.gauge("node_watch_healthy", "1 while the Node object is being followed.")
 	kubeconfig := c.gauge("node_kubeconfig_healthy", "0 while a write of the kubeconfig fails.")

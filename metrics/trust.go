@@ -5,11 +5,11 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/certrotor/certrotor/internal/truststatus"
+	"github.com/certrotor/certrotor/trust"
 )
 
 // Trust reports on a trust.Syncer or a trust.Webhook: pass its Status method.
-func Trust(status func() truststatus.Status) prometheus.Collector {
+func Trust(status func() trust.Status) prometheus.Collector {
 	c := new(collector)
 	cas := c.gauge("trust_bundle_certificates", "CAs in the bundle; 0 until every source has been good once.")
 	expiry := c.gauge("trust_bundle_expiry_timestamp_seconds", "When the bundle's longest-lived CA expires.")
@@ -27,11 +27,11 @@ func Trust(status func() truststatus.Status) prometheus.Collector {
 	return c
 }
 
-func trustEndpoints(c *collector, role string, changes metric) func(sample, []truststatus.EndpointStatus) {
+func trustEndpoints(c *collector, role string, changes metric) func(sample, []trust.EndpointStatus) {
 	healthy := c.gauge("trust_"+role+"_healthy", "1 if the "+role+" is good now.", role)
 	failures := c.counter("trust_"+role+"_failures_total", "Faults of the "+role+". One that lasts counts once.", role)
 	good := c.gauge("trust_"+role+"_last_good_timestamp_seconds", "When the "+role+" was last found good.", role)
-	return func(report sample, endpoints []truststatus.EndpointStatus) {
+	return func(report sample, endpoints []trust.EndpointStatus) {
 		for _, e := range endpoints {
 			name := strings.ToValidUTF8(e.Name, "\ufffd")
 			report(changes, float64(e.Changes), name)

@@ -7,7 +7,7 @@ import (
 	"github.com/certrotor/certrotor/node"
 )
 
-// apidiff cannot see through the alias, so the compiler checks what a release promised of it.
+// Status has moved since the last release, which hides it from apidiff, so the compiler checks what a release promised of it.
 var (
 	_ func(func() node.Status) prometheus.Collector = metrics.Node
 	_ func(*node.Node) node.Status                  = (*node.Node).Status

@@ -67,18 +67,15 @@ func (n *Node) newAPIClient(first *endpoint, certificate func() *tls.Certificate
 	}
 	api = &apiClient{dialer: connrotation.NewDialer(dial), clock: &n.clock}
 	api.endpoint.Store(first)
-	api.Transport, err = connpool.New(func() connpool.Target { return api.endpoint.Load().target(certificate()) }, api.dialer.DialContext)
+	api.Transport, err = connpool.New(func() (connpool.Target, error) { return api.endpoint.Load().target(certificate()), nil }, api.dialer.DialContext)
 	if err != nil {
 		return nil, err
 	}
 	if api.conn, err = kube.Connect(api.restConfig()); err != nil {
 		return nil, err
 	}
-	if api.requests, err = kube.CSRs().On(api.conn, ""); err != nil {
-		return nil, err
-	}
-	api.nodes, err = kube.Nodes().On(api.conn, "")
-	return api, err
+	api.requests, api.nodes = kube.CSRs().On(api.conn, ""), kube.Nodes().On(api.conn, "")
+	return api, nil
 }
 
 func (api *apiClient) restConfig() *rest.Config {

@@ -249,11 +249,7 @@ func (n *Node) clusterID(ctx context.Context, api *apiClient) (string, error) {
 	if id != "" && (!denied || denial.Reason != hostkey.WrongCluster) {
 		return id, nil
 	}
-	namespaces, err := kube.Namespaces().On(api.conn, "")
-	if err != nil {
-		return "", err
-	}
-	system, err := namespaces.Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	system, err := kube.Namespaces().On(api.conn, "").Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
 	if err != nil {
 		return "", err
 	}

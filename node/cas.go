@@ -136,12 +136,12 @@ func (c *kubeconfigController) adoptCAs(ctx context.Context) {
 	if ctx.Err() != nil {
 		return
 	}
-	c.adoption.finish(err, func() {
+	if c.adoption.finish(err) {
 		c.updateStatus(func(s *Status) { s.CAErr = err })
 		if err != nil {
 			c.config.Logger.Warn("keeping the present CAs", "error", err)
 		}
-	})
+	}
 }
 
 func (c *kubeconfigController) adopt(ctx context.Context, cas []*x509.Certificate) error {

@@ -49,14 +49,15 @@ type step struct {
 	again <-chan time.Time
 }
 
-func (s *step) finish(err error, onChange func()) {
+// finish reports whether the outcome is news.
+func (s *step) finish(err error) bool {
 	s.again = nil
 	if err == nil {
 		s.Reset()
 	} else {
 		s.again = time.After(s.Fail())
 	}
-	s.Set(err, onChange)
+	return s.Set(err)
 }
 
 func (n *Node) keepKubeconfig(ctx context.Context, filesChanged latest.Wakeup) {
@@ -231,12 +232,12 @@ func (c *kubeconfigController) publishKubeconfig() {
 		return
 	}
 	err := c.updateKubeconfig()
-	c.publishing.finish(err, func() {
+	if c.publishing.finish(err) {
 		c.updateStatus(func(s *Status) { s.KubeconfigErr = err })
 		if err != nil {
 			c.config.Logger.Error("cannot write the kubeconfig; going on, and retrying the write", "error", err)
 		}
-	})
+	}
 }
 
 func (c *kubeconfigController) updateKubeconfig() error {

@@ -235,7 +235,7 @@ func (h *host) wantText(got string, parts ...string) {
 func (h *host) readNode(config *rest.Config) error {
 	conn := testpki.Must(kube.Connect(config))
 	defer conn.CloseIdle()
-	_, err := testpki.Must(kube.Nodes().On(conn, "")).Get(h.Context(), h.config.Name, metav1.GetOptions{})
+	_, err := kube.Nodes().On(conn, "").Get(h.Context(), h.config.Name, metav1.GetOptions{})
 	return err
 }
 

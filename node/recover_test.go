@@ -38,7 +38,7 @@ func TestOneCallersTimeOutMovesNothing(t *testing.T) {
 		h.configure(fake.Config{Fault: func(fake.Call) error { return fake.ErrSilence }})
 		ctx, cancel := context.WithTimeout(h.Context(), time.Millisecond)
 		defer cancel()
-		if _, err := testpki.Must(kube.Nodes().On(testpki.Must(kube.Connect(h.RESTConfig())), "")).Get(ctx, nodeName, metav1.GetOptions{}); err == nil {
+		if _, err := kube.Nodes().On(testpki.Must(kube.Connect(h.RESTConfig())), "").Get(ctx, nodeName, metav1.GetOptions{}); err == nil {
 			h.Fatal("the call did not time out")
 		}
 		h.configure(fake.Config{Decide: fake.ApproveAll})

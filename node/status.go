@@ -4,14 +4,18 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/certrotor/certrotor/internal/nodestatus"
 	"github.com/certrotor/certrotor/manager"
 )
 
-// Status is what the statuses of a Node's two managers leave out. WatchErr says why the Node
-// object is not being followed, KubeconfigErr why the kubeconfig cannot be written, and CAErr
-// why the latest bundle from [Node.SetCAs] has not been adopted. Each is being retried.
-type Status = nodestatus.Status
+// Status is what the statuses of a Node's two managers leave out. Each fault is being retried.
+type Status struct {
+	// WatchErr says why the Node object is not being followed.
+	WatchErr error
+	// KubeconfigErr says why the kubeconfig cannot be written.
+	KubeconfigErr error
+	// CAErr says why the latest bundle from [Node.SetCAs] has not been adopted.
+	CAErr error
+}
 
 // Status returns a snapshot.
 func (n *Node) Status() Status { return *n.status.Load() }

@@ -89,10 +89,9 @@ func (n *Node) retry() {
 }
 
 func (n *Node) watch(ctx context.Context) {
-	stream := listwatch.Stream[*corev1.Node, *corev1.NodeList]{API: n.api.nodes, FieldSelector: listwatch.ByName(n.config.Name)}
 	var fault retry.Fault
 	failures := 0
-	for object, err := range stream.One(ctx) {
+	for object, err := range n.api.nodes.Stream(listwatch.ByName(n.config.Name)).One(ctx) {
 		unread := n.object.Load().unknown != nil
 		if err != nil {
 			err = fmt.Errorf("cannot read the Node %s: %w", n.config.Name, err)
@@ -111,12 +110,10 @@ func (n *Node) watch(ctx context.Context) {
 		if failures++; err == nil {
 			failures = 0
 		}
-		fault.Set(err, func() {
-			if err != nil {
-				n.config.Logger.Warn("will try again", "error", err)
-				return
-			}
+		if changed := fault.Set(err); changed && err != nil {
+			n.config.Logger.Warn("will try again", "error", err)
+		} else if changed {
 			n.config.Logger.Info("the Node can be read again")
-		})
+		}
 	}
 }

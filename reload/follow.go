@@ -68,11 +68,9 @@ func (f *follower[T]) refresh() Status {
 		status.LoadedAt, status.NotAfter = time.Now(), notAfter
 		status.Loads++
 	}
-	f.fault.Set(err, func() {
-		if err != nil {
-			status.Failures++
-		}
-	})
+	if f.fault.IsNew(err) {
+		status.Failures++
+	}
 	status.Err = err
 	f.status.Store(&status)
 	f.value.Store(next)

@@ -54,11 +54,9 @@ func (p *Pool) read(held *x509.CertPool) (pool *x509.CertPool, notAfter time.Tim
 	if err != nil {
 		return nil, notAfter, fmt.Errorf("%s: %w", path, err)
 	}
-	p.leftOut.Set(contents.LeftOut, func() {
-		if contents.LeftOut != nil {
-			p.file.log.Warn("leaving a CA out of the pool", "error", contents.LeftOut)
-		}
-	})
+	if p.leftOut.IsNew(contents.LeftOut) {
+		p.file.log.Warn("leaving a CA out of the pool", "error", contents.LeftOut)
+	}
 	pool = x509.NewCertPool()
 	for _, cert := range contents.Certificates {
 		pool.AddCert(cert)

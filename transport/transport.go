@@ -34,7 +34,9 @@ func RESTConfig(source Source, base *rest.Config) (*rest.Config, error) {
 		return nil, errors.New("the config has a Transport of its own; pass one that names the server and its CAs")
 	}
 	server, config := rest.AnonymousClientConfig(base), rest.AnonymousClientConfig(base)
-	pool, err := connpool.New(func() connpool.Target { return connpool.Target{Config: server, Certificate: source.Current()} }, base.Dial)
+	pool, err := connpool.New(func() (connpool.Target, error) {
+		return connpool.Target{Config: server, Certificate: source.Current()}, nil
+	}, base.Dial)
 	if err != nil {
 		return nil, err
 	}

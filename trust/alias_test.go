@@ -9,7 +9,7 @@ import (
 	"github.com/certrotor/certrotor/trust"
 )
 
-// apidiff cannot see through the aliases, so the compiler checks what a release promised of them.
+// These types have moved since the last release, which hides them from apidiff, so the compiler checks what a release promised of them.
 var (
 	_ func(func() trust.Status) prometheus.Collector = metrics.Trust
 	_ func(*trust.Syncer) trust.Status               = (*trust.Syncer).Status

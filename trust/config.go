@@ -8,7 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/kube"
@@ -108,15 +107,7 @@ func (b *builder) target(name Target, log *slog.Logger) (target, error) {
 	if err != nil {
 		return nil, err
 	}
-	return cabundle.New(conn, objectKind, place, b.overlap, log)
-}
-
-func resource[T, L runtime.Object](b *builder, kind kube.Type[T, L], namespace string) (*kube.Resource[T, L], error) {
-	conn, err := b.connect()
-	if err != nil {
-		return nil, err
-	}
-	return kind.On(conn, namespace)
+	return cabundle.New(conn, objectKind, place, b.overlap, log), nil
 }
 
 func (b *builder) connect() (*kube.Conn, error) {

@@ -63,7 +63,7 @@ func newKeySource[T keyedObject, L listwatch.List](
 	if err := cmp.Or(object.CheckName(namespace), object.CheckName(name)); err != nil {
 		return nil, err
 	}
-	api, err := resource(b, kind, namespace)
+	conn, err := b.connect()
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +80,7 @@ func newKeySource[T keyedObject, L listwatch.List](
 	}
 	return func(ctx context.Context) iter.Seq2[*bundle.Bundle, error] {
 		return func(yield func(*bundle.Bundle, error) bool) {
-			for current, err := range (listwatch.Stream[T, L]{API: api, FieldSelector: listwatch.ByName(name)}).One(ctx) {
+			for current, err := range kind.On(conn, namespace).Stream(listwatch.ByName(name)).One(ctx) {
 				var next *bundle.Bundle
 				if err == nil {
 					next, err = read(current)
@@ -114,12 +114,13 @@ func newSignerSource(b *builder, signer string) (source, error) {
 	if domain, path, _ := strings.Cut(signer, "/"); domain == "" || path == "" {
 		return nil, errors.New("give a signer's name, as in clustertrustbundle:example.com/signer")
 	}
+	conn, err := b.connect()
+	if err != nil {
+		return nil, err
+	}
 	var streams signerSource
 	for _, version := range []string{"v1", "v1beta1", "v1alpha1"} {
-		api, err := resource(b, object.Partial("certificates.k8s.io", version, "ClusterTrustBundle"), "")
-		if err != nil {
-			return nil, err
-		}
+		api := object.Partial("certificates.k8s.io", version, "ClusterTrustBundle").On(conn, "")
 		streams = append(streams, object.Stream{API: api, Resume: true, FieldSelector: fields.OneTermEqualSelector("spec.signerName", signer).String()})
 	}
 	return streams.follow, nil
@@ -238,11 +239,9 @@ func (s *Syncer) take(in *sourceLoop, next *bundle.Bundle, err error) (newFault 
 
 func (in *sourceLoop) warn(b *bundle.Bundle) {
 	warning := errors.Join(b.LeftOut, b.Check())
-	in.warning.Set(warning, func() {
-		if warning != nil {
-			in.log.Warn("some CAs of the source are left out or of no use", "error", warning)
-		}
-	})
+	if in.warning.IsNew(warning) {
+		in.log.Warn("some CAs of the source are left out or of no use", "error", warning)
+	}
 }
 
 func (s *Syncer) merge() {
@@ -255,11 +254,9 @@ func (s *Syncer) merge() {
 	}
 	merged := bundle.Merge(parts)
 	err := merged.Check()
-	s.mergeFault.Set(err, func() {
-		if err != nil {
-			s.log.Error("keeping the targets as they are", "error", err)
-		}
-	})
+	if s.mergeFault.IsNew(err) {
+		s.log.Error("keeping the targets as they are", "error", err)
+	}
 	if err == nil && !merged.Equal(s.bundle.Load()) {
 		s.bundle.Store(merged)
 	}

@@ -14,7 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/approver"
-	"github.com/certrotor/certrotor/internal/hosts"
+	"github.com/certrotor/certrotor/internal/cluster/hosts"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/metrics"
 )
@@ -107,9 +107,7 @@ func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := setClients(&config, conn); err != nil {
-		return err
-	}
+	setClients(&config, conn)
 	judge, err := approver.New(config)
 	if err != nil {
 		return fmt.Errorf("%w; see certrotor approve --help", err)
@@ -126,19 +124,13 @@ func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
 	})
 }
 
-func setClients(config *approver.Config, conn *kube.Conn) error {
-	var errs [7]error
+func setClients(config *approver.Config, conn *kube.Conn) {
 	config.Ping = func(ctx context.Context) error { return cmp.Or(conn.Ping(ctx), conn.PingAnew(ctx)) }
-	config.Requests, errs[0] = kube.CSRs().On(conn, "")
-	config.Nodes, errs[1] = kube.Nodes().On(conn, "")
-	config.Services, errs[2] = kube.Services().On(conn, corev1.NamespaceDefault)
+	config.Requests, config.Nodes, config.Services = kube.CSRs().On(conn, ""), kube.Nodes().On(conn, ""), kube.Services().On(conn, corev1.NamespaceDefault)
 	if h := config.Hosts; h != nil {
-		h.Pins, errs[3] = kube.ConfigMaps().On(conn, approver.HostsNamespace)
-		h.Revocations, errs[4] = kube.Secrets().On(conn, approver.HostsNamespace)
-		h.Namespaces, errs[5] = kube.Namespaces().On(conn, "")
-		h.Roles, errs[6] = kube.Roles().On(conn, approver.HostsNamespace)
+		h.Pins, h.Revocations = kube.ConfigMaps().On(conn, approver.HostsNamespace), kube.Secrets().On(conn, approver.HostsNamespace)
+		h.Namespaces, h.Roles = kube.Namespaces().On(conn, ""), kube.Roles().On(conn, approver.HostsNamespace)
 	}
-	return cmp.Or(errs[:]...)
 }
 
 func parseAllowedRanges(texts []string) (ranges []netip.Prefix, err error) {

@@ -21,8 +21,8 @@ import (
 
 	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/internal/cluster/fleet"
 	"github.com/certrotor/certrotor/internal/disk"
-	"github.com/certrotor/certrotor/internal/fleet"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/names"
@@ -225,19 +225,12 @@ func (s *story) approveNext(ctx context.Context) error {
 }
 
 func (s *story) readOwnNode(ctx context.Context) error {
-	config, err := (&operatorFlags{kubeconfig: s.kubeconfig}).restConfig()
-	if err != nil {
-		return err
-	}
-	conn, err := kube.Connect(config)
+	conn, err := (&operatorFlags{kubeconfig: s.kubeconfig}).dial()
 	if err != nil {
 		return err
 	}
 	defer conn.CloseIdle()
-	nodes, err := kube.Nodes().On(conn, "")
-	if err == nil {
-		_, err = nodes.Get(ctx, demoNode, metav1.GetOptions{})
-	}
+	_, err = kube.Nodes().On(conn, "").Get(ctx, demoNode, metav1.GetOptions{})
 	return err
 }
 

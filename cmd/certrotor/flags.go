@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/certrotor/certrotor/internal/simulate"
+	"github.com/certrotor/certrotor/cmd/certrotor/internal/simulate"
 )
 
 // flagsFromEnvironment fills the flags that the command line left alone.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/cluster/fleet"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
@@ -49,11 +49,9 @@ func (c *fleetStatusCommand) export(ctx context.Context) error {
 	return runTasks(ctx, serve, investigate, func(ctx context.Context) error {
 		var fault retry.Fault
 		view.Follow(ctx, func() bool {
-			fault.Set(view.Err(), func() {
-				if fault.Err() != nil {
-					c.log.Warn("will try again", "error", fault.Err())
-				}
-			})
+			if fault.IsNew(view.Err()) {
+				c.log.Warn("will try again", "error", fault.Err())
+			}
 			return true
 		})
 		return nil

@@ -16,7 +16,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/util/duration"
 
-	"github.com/certrotor/certrotor/internal/fleet"
+	"github.com/certrotor/certrotor/internal/cluster/fleet"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
 

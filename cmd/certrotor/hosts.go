@@ -12,7 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/certrotor/certrotor/internal/hosts"
+	"github.com/certrotor/certrotor/internal/cluster/hosts"
 	"github.com/certrotor/certrotor/internal/kube"
 )
 

@@ -13,8 +13,8 @@ import (
 	"golang.org/x/crypto/ssh"
 	"sigs.k8s.io/yaml"
 
-	"github.com/certrotor/certrotor/internal/hosts"
-	"github.com/certrotor/certrotor/internal/hosts/pin"
+	"github.com/certrotor/certrotor/internal/cluster/hosts"
+	"github.com/certrotor/certrotor/internal/pin"
 )
 
 type hostsAddFlags struct {

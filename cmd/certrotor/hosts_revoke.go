@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/certrotor/certrotor/internal/hosts"
+	"github.com/certrotor/certrotor/internal/cluster/hosts"
 )
 
 // onOneHost makes cmd take a host's name, and print what change returns.

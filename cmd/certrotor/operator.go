@@ -24,7 +24,7 @@ func (f *operatorFlags) register(flags *pflag.FlagSet) {
 
 // restConfig reads the files afresh, so that a replaced token works.
 func (f *operatorFlags) restConfig() (*rest.Config, error) {
-	return kubeconfig.Find(f.kubeconfig, f.context, nil)
+	return kubeconfig.Find(f.kubeconfig, f.context)
 }
 
 // dial returns a Conn that follows the files.

@@ -22,8 +22,8 @@ import (
 
 	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/internal/agent/inspect"
-	"github.com/certrotor/certrotor/internal/fleet"
-	"github.com/certrotor/certrotor/internal/hosts"
+	"github.com/certrotor/certrotor/internal/cluster/fleet"
+	"github.com/certrotor/certrotor/internal/cluster/hosts"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 	"github.com/certrotor/certrotor/metrics"
 )

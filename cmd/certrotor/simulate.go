@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/certrotor/certrotor/internal/simulate"
+	"github.com/certrotor/certrotor/cmd/certrotor/internal/simulate"
 	"github.com/certrotor/certrotor/jitter"
 )
 

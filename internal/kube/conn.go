@@ -9,14 +9,12 @@ import (
 	"io"
 	"net/http"
 	"net/url"
-	"reflect"
 	"strconv"
 	"sync"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/transport"
 
@@ -27,8 +25,7 @@ import (
 // A Conn is one pool of connections to an API server, shared by its Resources.
 // Callers time their own calls, so there is no client-side rate limit and no hidden retry.
 type Conn struct {
-	// config has the server that requests are addressed to, and no credentials.
-	config      *rest.Config
+	origin      *url.URL
 	client      *http.Client
 	credentials *credentials
 }
@@ -36,14 +33,12 @@ type Conn struct {
 // Open prepares a Conn and sends nothing. It calls load again before a request, at most
 // once a second while requests succeed, so that a replaced token or kubeconfig takes effect.
 // The connections stay while the server and the TLS settings do. A request fails if load does.
-func Open(load func() (*rest.Config, error)) (*Conn, error) {
+func Open(load func() (*rest.Config, error)) (_ *Conn, err error) {
 	c := &credentials{load: load}
-	first, err := c.current()
-	if err != nil {
+	if c.pool, err = connpool.New(c.target, nil); err != nil {
 		return nil, err
 	}
-	c.origin = first.server
-	return &Conn{config: &rest.Config{Host: c.origin.String(), QPS: -1}, client: &http.Client{Transport: c}, credentials: c}, nil
+	return &Conn{origin: c.pool.Origin, client: &http.Client{Transport: c}, credentials: c}, nil
 }
 
 // Connect is [Open] for a config that does not change.
@@ -54,17 +49,17 @@ func Connect(config *rest.Config) (*Conn, error) {
 
 // Check returns the error that the credentials would give a request now.
 func (c *Conn) Check() error {
-	_, err := c.credentials.current()
+	_, err := c.credentials.target()
 	return err
 }
 
 // RESTConfig returns a new config whose requests go through c.
 func (c *Conn) RESTConfig() *rest.Config {
-	return &rest.Config{Host: c.config.Host, Transport: c.client.Transport}
+	return &rest.Config{Host: c.origin.String(), Transport: c.client.Transport}
 }
 
 func (c *Conn) through(next http.RoundTripper) *Conn {
-	return &Conn{config: c.config, client: &http.Client{Transport: next}, credentials: c.credentials}
+	return &Conn{origin: c.origin, client: &http.Client{Transport: next}, credentials: c.credentials}
 }
 
 // As returns a Conn whose requests impersonate a user.
@@ -103,7 +98,7 @@ func (f roundTripper) RoundTrip(request *http.Request) (*http.Response, error) {
 
 // Ping reports whether the API server answers. A refusal is an answer.
 func (c *Conn) Ping(ctx context.Context) error {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, c.credentials.origin.JoinPath("version").String(), nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, c.origin.JoinPath("version").String(), nil)
 	if err != nil {
 		return err
 	}
@@ -123,13 +118,7 @@ func (c *Conn) Ping(ctx context.Context) error {
 
 // PingAnew is Ping on a connection of its own, which meets the server's present certificate.
 func (c *Conn) PingAnew(ctx context.Context) error {
-	now, err := c.credentials.current()
-	if err != nil {
-		return err
-	}
-	config := rest.CopyConfig(now.config)
-	config.NextProtos = []string{"http/1.1"} // This keeps it out of the pool that client-go shares.
-	fresh, err := Connect(config)
+	fresh, err := Open(c.credentials.load)
 	if err != nil {
 		return err
 	}
@@ -138,95 +127,43 @@ func (c *Conn) PingAnew(ctx context.Context) error {
 }
 
 // CloseIdle closes the connections that no request is using.
-func (c *Conn) CloseIdle() { c.credentials.CloseIdleConnections() }
+func (c *Conn) CloseIdle() { c.credentials.pool.CloseIdleConnections() }
 
 // rereadAfter keeps a burst of requests from parsing the kubeconfig for each.
 const rereadAfter = time.Second
 
 // credentials send each request as their latest reading says.
 type credentials struct {
-	load   func() (*rest.Config, error)
-	origin *url.URL
+	load func() (*rest.Config, error)
+	pool *connpool.Transport
 
-	mu   sync.Mutex
-	last *reading
+	mu     sync.Mutex
+	config *rest.Config
 	// readAt is zero after a failure, which new credentials may cure.
 	readAt time.Time
 }
 
-// A reading is one result of load, made ready for use.
-type reading struct {
-	config *rest.Config
-	server *url.URL
-	// settings decide whether the next reading keeps the connections.
-	settings                   connectionSettings
-	connections, authenticated http.RoundTripper
-}
-
-type connectionSettings struct {
-	server, proxy string
-	tls           transport.TLSConfig
-	// foreign means that the config brings its own transport.
-	foreign bool
-}
-
-func (c *credentials) current() (*reading, error) {
+func (c *credentials) target() (connpool.Target, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if time.Since(c.readAt) < rereadAfter {
-		return c.last, nil
+	if time.Since(c.readAt) >= rereadAfter {
+		config, err := c.load()
+		if err == nil {
+			config = rest.CopyConfig(config)
+			err = rest.LoadTLSFiles(config)
+		}
+		if err != nil {
+			return connpool.Target{}, err
+		}
+		config.CAFile, config.CertFile, config.KeyFile = "", "", "" // Their contents decide whether the connections stay.
+		config.UserAgent = cmp.Or(config.UserAgent, "certrotor")
+		c.config, c.readAt = config, time.Now()
 	}
-	config, err := c.load()
-	if err != nil {
-		return nil, err
-	}
-	next, err := read(config, c.last)
-	if err != nil {
-		return nil, err
-	}
-	c.last, c.readAt = next, time.Now()
-	return next, nil
-}
-
-// read takes over the connections of last, which may be nil, or closes those that are idle.
-func read(config *rest.Config, last *reading) (*reading, error) {
-	config = rest.CopyConfig(config)
-	config.UserAgent = cmp.Or(config.UserAgent, "certrotor")
-	server, _, urlErr := rest.DefaultServerUrlFor(config)
-	if err := cmp.Or(urlErr, rest.LoadTLSFiles(config)); err != nil {
-		return nil, err
-	}
-	config.CAFile, config.CertFile, config.KeyFile = "", "", "" // Their contents are what is compared.
-	layers, err := config.TransportConfig()
-	if err != nil {
-		return nil, err
-	}
-	r := &reading{config: config, server: server, settings: connectionSettings{server: server.String(), tls: layers.TLS, foreign: config.Transport != nil}}
-	if config.Proxy != nil {
-		r.settings.proxy = fmt.Sprint(config.Proxy(&http.Request{URL: server}))
-	}
-	if last != nil && !r.settings.foreign && reflect.DeepEqual(r.settings, last.settings) {
-		r.connections = last.connections
-	} else if r.connections, err = transport.New(&transport.Config{
-		TLS: layers.TLS, Transport: layers.Transport, Proxy: layers.Proxy, DialHolder: layers.DialHolder, DisableCompression: layers.DisableCompression,
-	}); err != nil {
-		return nil, err
-	} else if last != nil && !last.settings.foreign {
-		utilnet.CloseIdleConnectionsFor(last.connections)
-	}
-	r.authenticated, err = transport.HTTPWrappersForConfig(layers, r.connections)
-	return r, err
+	return connpool.Target{Config: c.config}, nil
 }
 
 func (c *credentials) RoundTrip(request *http.Request) (*http.Response, error) {
-	now, err := c.current()
-	if err != nil {
-		if request.Body != nil {
-			_ = request.Body.Close()
-		}
-		return nil, err
-	}
-	response, err := now.authenticated.RoundTrip(connpool.Redirect(request, c.origin, now.server))
+	response, err := c.pool.RoundTrip(request)
 	if err != nil || response.StatusCode == http.StatusUnauthorized || response.StatusCode == http.StatusForbidden {
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -240,11 +177,7 @@ func (c *credentials) RoundTrip(request *http.Request) (*http.Response, error) {
 	return response, nil
 }
 
-func (c *credentials) CloseIdleConnections() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	utilnet.CloseIdleConnectionsFor(c.last.connections)
-}
+func (c *credentials) CloseIdleConnections() { c.pool.CloseIdleConnections() }
 
 // busyError turns a 429 or a 503 into an error that carries its Retry-After header,
 // which client-go drops when the body is a Status without details.

@@ -43,7 +43,7 @@ func refusing(t *testing.T, code int) (*kube.Conn, <-chan string) {
 func TestEachCallIsOneRequestToItsPath(t *testing.T) {
 	conn, seen := refusing(t, http.StatusServiceUnavailable)
 	ctx, object := t.Context(), new(certv1.CertificateSigningRequest)
-	requests, namespaced := testpki.Must(kube.CSRs().On(conn, "")), testpki.Must(kube.Nodes().On(conn, "ns"))
+	requests, namespaced := kube.CSRs().On(conn, ""), kube.Nodes().On(conn, "ns")
 	_, _ = requests.Create(ctx, object, metav1.CreateOptions{})
 	_, _ = requests.Watch(ctx, metav1.ListOptions{FieldSelector: "a=b", ResourceVersion: "5"})
 	_, _ = requests.UpdateApproval(ctx, "a", object, metav1.UpdateOptions{})
@@ -76,7 +76,7 @@ func TestEachCallIsOneRequestToItsPath(t *testing.T) {
 func TestRetryAfterReachesTheCaller(t *testing.T) {
 	for _, code := range []int{http.StatusTooManyRequests, http.StatusServiceUnavailable} {
 		conn, _ := refusing(t, code)
-		nodes := testpki.Must(kube.Nodes().On(conn, ""))
+		nodes := kube.Nodes().On(conn, "")
 		_, listErr := nodes.List(t.Context(), metav1.ListOptions{})
 		_, watchErr := nodes.Watch(t.Context(), metav1.ListOptions{})
 		for _, err := range []error{listErr, watchErr} {
@@ -120,7 +120,7 @@ func TestCredentialsAreReadAfreshOverOneConnection(t *testing.T) {
 			return config, err
 		}))
 		defer conn.CloseIdle()
-		nodes := testpki.Must(kube.Nodes().On(conn, ""))
+		nodes := kube.Nodes().On(conn, "")
 		want := func(what string, works bool, wantDials int32) {
 			t.Helper()
 			if _, err := nodes.Get(t.Context(), "a", metav1.GetOptions{}); (err == nil) != works || dials.Load() != wantDials {
@@ -176,7 +176,7 @@ func TestAPatientConnWaitsForABusyServerButNotForEver(t *testing.T) {
 				w.Header().Set("Content-Type", r.Header.Get("Content-Type"))
 				_, _ = w.Write(body)
 			})}))
-			nodes := testpki.Must(kube.Nodes().On(conn.Patient(func(error) { logged++ }), ""))
+			nodes := kube.Nodes().On(conn.Patient(func(error) { logged++ }), "")
 			node, err := nodes.Create(t.Context(), &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "a"}}, metav1.CreateOptions{})
 			if (node.Name == "a") != created || apierrors.IsTooManyRequests(err) == created || logged != 1 || time.Since(began) > 2*time.Minute {
 				t.Errorf("after %v, logged %d times: %v", time.Since(began), logged, err)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"io"
 
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -12,10 +11,12 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
+
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 )
 
 // A Type describes one kind of API object.
-type Type[T, L runtime.Object] struct {
+type Type[T listwatch.Object, L listwatch.List] struct {
 	Resource schema.GroupVersionResource
 	Kind     string
 	New      func() T
@@ -25,7 +26,7 @@ type Type[T, L runtime.Object] struct {
 }
 
 // A Resource is a client for one Type, with the generated clients' signatures.
-type Resource[T, L runtime.Object] struct {
+type Resource[T listwatch.Object, L listwatch.List] struct {
 	kind      Type[T, L]
 	namespace string
 	client    *rest.RESTClient
@@ -46,23 +47,22 @@ func (t Type[T, L]) Codecs() serializer.CodecFactory {
 }
 
 // On returns a client. The namespace is empty for a cluster-wide Type.
-func (t Type[T, L]) On(conn *Conn, namespace string) (*Resource[T, L], error) {
-	config, codecs := rest.CopyConfig(conn.config), t.Codecs()
-	config.GroupVersion, config.NegotiatedSerializer = new(t.Resource.GroupVersion()), codecs.WithoutConversion()
-	config.APIPath = "/apis"
-	if t.Resource.Group == "" {
-		config.APIPath = "/api"
+func (t Type[T, L]) On(conn *Conn, namespace string) *Resource[T, L] {
+	version, codecs, root := t.Resource.GroupVersion(), t.Codecs(), "/apis"
+	if version.Group == "" {
+		root = "/api"
 	}
-	config.ContentType, config.AcceptContentTypes = runtime.ContentTypeJSON, runtime.ContentTypeJSON
+	content := rest.ClientContentConfig{GroupVersion: version, ContentType: runtime.ContentTypeJSON, Negotiator: runtime.NewClientNegotiator(codecs.WithoutConversion(), version)}
 	if !t.JSON {
-		config.ContentType = runtime.ContentTypeProtobuf
-		config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+		content.ContentType, content.AcceptContentTypes = runtime.ContentTypeProtobuf, runtime.ContentTypeProtobuf+","+runtime.ContentTypeJSON
 	}
-	client, err := rest.RESTClientForConfigAndClient(config, conn.client)
-	if err != nil {
-		return nil, err
-	}
-	return &Resource[T, L]{kind: t, namespace: namespace, client: client, decoder: codecs.UniversalDeserializer()}, nil
+	client, _ := rest.NewRESTClient(conn.origin, rest.DefaultVersionedAPIPath(root, version), content, nil, conn.client) // It has no error to return.
+	return &Resource[T, L]{kind: t, namespace: namespace, client: client, decoder: codecs.UniversalDeserializer()}
+}
+
+// Stream follows the objects that a field selector picks, which may be empty.
+func (r *Resource[T, L]) Stream(fieldSelector string) listwatch.Stream[T, L] {
+	return listwatch.Stream[T, L]{API: r, FieldSelector: fieldSelector}
 }
 
 func (r *Resource[T, L]) request(base *rest.Request, options runtime.Object) *rest.Request {
@@ -119,11 +119,7 @@ func (r *Resource[T, L]) Create(ctx context.Context, object T, options metav1.Cr
 
 // Update replaces an object, if its resourceVersion is still the current one.
 func (r *Resource[T, L]) Update(ctx context.Context, object T, options metav1.UpdateOptions) (T, error) {
-	name, err := meta.NewAccessor().Name(object)
-	if err != nil {
-		return object, err
-	}
-	return send(ctx, r.request(r.client.Put(), &options).Name(name).Body(object), r.kind.New())
+	return send(ctx, r.request(r.client.Put(), &options).Name(object.GetName()).Body(object), r.kind.New())
 }
 
 // Delete removes an object.

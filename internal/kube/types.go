@@ -5,18 +5,23 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 )
 
-// Pointer is a pointer to the API struct T.
-type Pointer[T any] interface {
+type objectPointer[T any] interface {
 	*T
-	runtime.Object
+	listwatch.Object
+}
+
+type listPointer[T any] interface {
+	*T
+	listwatch.List
 }
 
 // TypeOf describes the kind whose object is a T, and whose list is an L.
-func TypeOf[T, L any, PT Pointer[T], PL Pointer[L]](resource schema.GroupVersionResource, kind string) Type[PT, PL] {
+func TypeOf[T, L any, PT objectPointer[T], PL listPointer[L]](resource schema.GroupVersionResource, kind string) Type[PT, PL] {
 	return Type[PT, PL]{Resource: resource, Kind: kind, New: func() PT { return new(T) }, NewList: func() PL { return new(L) }}
 }
 

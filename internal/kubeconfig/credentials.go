@@ -12,6 +12,7 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 	"k8s.io/client-go/transport"
 
+	"github.com/certrotor/certrotor/internal/connpool"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
@@ -90,10 +91,7 @@ type tokenReader struct {
 func (t tokenReader) RoundTrip(request *http.Request) (*http.Response, error) {
 	token, err := t.file.Token()
 	if err != nil {
-		if request.Body != nil {
-			_ = request.Body.Close()
-		}
-		return nil, err
+		return connpool.Fail(request, err)
 	}
 	return transport.NewBearerAuthRoundTripper(token, t.next).RoundTrip(request)
 }

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"log/slog"
 	"maps"
 	"os"
 	"slices"
@@ -23,8 +22,8 @@ import (
 var ErrNoCredentials = errors.New("no cluster credentials: pass --kubeconfig, set KUBECONFIG, or run in a pod with a service account")
 
 // Find looks for credentials as kubectl does: at path, or else in $KUBECONFIG,
-// ~/.kube/config or the pod's service account. The context and log are optional.
-func Find(path, context string, log *slog.Logger) (*rest.Config, error) {
+// ~/.kube/config or the pod's service account. The context is optional.
+func Find(path, context string) (*rest.Config, error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = path
 	merged, source := clientcmdapi.NewConfig(), ""
@@ -44,9 +43,6 @@ func Find(path, context string, log *slog.Logger) (*rest.Config, error) {
 	f, err := fromContext(source, merged, cmp.Or(context, merged.CurrentContext))
 	switch {
 	case err == nil:
-		if f.LeftOut != nil && log != nil {
-			log.Warn("leaving a CA out", "file", f.Path, "error", f.LeftOut)
-		}
 		return f.restConfig()
 	case !errors.Is(err, errNoServer):
 		return nil, err

@@ -20,7 +20,6 @@ import (
 	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
-	"github.com/certrotor/certrotor/internal/test/testrun"
 )
 
 func text(cluster, user string) []byte {
@@ -51,7 +50,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 			write("crt", client.Cert)
 			write("key", client.Key)
 			write("token", []byte("first\n"))
-			config := testpki.Must(kubeconfig.Find(filepath.Join(dir, "config"), "", nil))
+			config := testpki.Must(kubeconfig.Find(filepath.Join(dir, "config"), ""))
 			if name == "clean" && (config.CertFile == "" || config.CAFile == "") {
 				t.Error("client-go cannot follow the files")
 			}
@@ -70,9 +69,8 @@ func TestAnOddRootIsLeftOutAndNamed(t *testing.T) {
 	path, good := filepath.Join(t.TempDir(), "config"), testpki.NewCA("good").Cert
 	bundle := base64.StdEncoding.EncodeToString(slices.Concat(testpki.OddRoot("odd"), good))
 	testfiles.Write(path, text(`server: "https://localhost", certificate-authority-data: `+bundle, ""))
-	var log testrun.Log
-	if config := testpki.Must(kubeconfig.Find(path, "", log.Logger())); !slices.Equal(config.CAData, good) || log.Count("CN=odd") != 1 {
-		t.Errorf("CAs %q, and %d warnings", config.CAData, log.Count("CN=odd"))
+	if file := testpki.Must(kubeconfig.Read(path)); !slices.Equal(file.CA, good) || !strings.Contains(fmt.Sprint(file.LeftOut), "CN=odd") {
+		t.Errorf("CAs %q, and left out: %v", file.CA, file.LeftOut)
 	}
 }
 
@@ -91,7 +89,7 @@ func TestErrorsNameTheCauseAndQuoteNothing(t *testing.T) {
 	} {
 		path := filepath.Join(t.TempDir(), "config")
 		testfiles.Write(path, content)
-		if _, err := kubeconfig.Find(path, "", nil); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "secret") {
+		if _, err := kubeconfig.Find(path, ""); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "secret") {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
@@ -103,15 +101,15 @@ func TestFindMergesAsKubectlDoes(t *testing.T) {
 	testfiles.Write(first, []byte(`users: [{name: u, user: {token: first}}]`))
 	testfiles.Write(last, text(`server: "https://localhost"`, "token: last"))
 	t.Setenv("KUBECONFIG", strings.Join([]string{first, missing, last}, string(os.PathListSeparator)))
-	if config := testpki.Must(kubeconfig.Find("", "", nil)); config.Host != "https://localhost" || config.BearerToken != "first" {
+	if config := testpki.Must(kubeconfig.Find("", "")); config.Host != "https://localhost" || config.BearerToken != "first" {
 		t.Errorf("found %s with the token %q", config.Host, config.BearerToken)
 	}
-	if _, err := kubeconfig.Find("", "other", nil); err == nil || !strings.Contains(err.Error(), `"other" does not exist`) {
+	if _, err := kubeconfig.Find("", "other"); err == nil || !strings.Contains(err.Error(), `"other" does not exist`) {
 		t.Errorf("an unknown context: %v", err)
 	}
 	t.Setenv("KUBECONFIG", missing)
 	t.Setenv("KUBERNETES_SERVICE_HOST", "")
-	if _, err := kubeconfig.Find("", "", nil); !errors.Is(err, kubeconfig.ErrNoCredentials) {
+	if _, err := kubeconfig.Find("", ""); !errors.Is(err, kubeconfig.ErrNoCredentials) {
 		t.Errorf("no file: %v", err)
 	}
 }

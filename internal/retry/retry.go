@@ -5,6 +5,8 @@ package retry
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/http"
@@ -14,7 +16,6 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/certrotor/certrotor/internal/chance"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/jitter"
 )
@@ -50,8 +51,8 @@ func (l Loop) Do(ctx context.Context, try func() error) error {
 		if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= wait {
 			return err
 		}
-		if l.Log != nil {
-			fault.Set(err, func() { l.Log(err) })
+		if l.Log != nil && fault.Set(err) {
+			l.Log(err)
 		}
 		if !wallclock.Sleep(ctx, wait) {
 			return err
@@ -93,9 +94,19 @@ func (c *Counter) FailAfter(asked time.Duration) time.Duration {
 	c.failures++
 	backoff := cmp.Or(c.Backoff, jitter.APIBackoff())
 	if asked <= 0 {
-		return backoff.Delay(c.failures, chance.Fraction())
+		return backoff.Delay(c.failures, fraction())
 	}
-	return max(asked, backoff.Min) + chance.UpTo(min(asked/2*time.Duration(min(c.failures, 1000)), backoff.Max))
+	return max(asked, backoff.Min) + UpTo(min(asked/2*time.Duration(min(c.failures, 1000)), backoff.Max))
+}
+
+// UpTo returns a random duration from 0 up to limit.
+func UpTo(limit time.Duration) time.Duration { return time.Duration(fraction() * float64(limit)) }
+
+// fraction draws from crypto/rand, so that testing/cryptotest seeds it along with the keys.
+func fraction() float64 {
+	var bytes [8]byte
+	_, _ = rand.Read(bytes[:]) // It never fails.
+	return float64(binary.LittleEndian.Uint64(bytes[:])<<11>>11) / (1 << 53)
 }
 
 // Failures returns the number of failures since the last Reset.
@@ -107,15 +118,14 @@ func (c *Counter) Reset() { c.failures = 0 }
 // A Fault is the latest outcome of something that is tried again and again. The zero Fault has no error.
 type Fault struct{ err error }
 
-// Set records an outcome, which is nil for a success. Unless it is the [Same]
-// as the one before, Set calls onChange, which is the place to log it.
-func (f *Fault) Set(err error, onChange func()) {
-	same := Same(err, f.err)
-	f.err = err
-	if !same {
-		onChange()
-	}
+// Set records an outcome, which is nil for a success. It reports whether that is news, and not the [Same] as the one before.
+func (f *Fault) Set(err error) (changed bool) {
+	changed, f.err = !Same(err, f.err), err
+	return changed
 }
+
+// IsNew is Set for a caller that logs only errors, so it is false for a success.
+func (f *Fault) IsNew(err error) bool { return f.Set(err) && err != nil }
 
 // Err returns the latest outcome.
 func (f *Fault) Err() error { return f.err }

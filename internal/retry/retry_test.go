@@ -32,7 +32,9 @@ func TestFaultTellsOfEachChangeOnce(t *testing.T) {
 	var f retry.Fault
 	var changes []int
 	for i, err := range []error{nil, errors.New("a"), errors.New("a"), errors.New("b"), nil, nil, errors.New("b")} {
-		f.Set(err, func() { changes = append(changes, i) })
+		if f.Set(err) {
+			changes = append(changes, i)
+		}
 	}
 	if !slices.Equal(changes, []int{1, 3, 4, 6}) || f.Err() == nil {
 		t.Errorf("changes at %v, ending with %v", changes, f.Err())

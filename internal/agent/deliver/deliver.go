@@ -107,7 +107,9 @@ func (d *Delivery) keepWritten(ctx context.Context) {
 		wait := wallclock.FilePoll
 		if pair := d.config.Source.Current(); pair != nil && (pair != d.written.Load() || d.config.Dir != "") {
 			if err := d.write(pair); err != nil {
-				fault.Set(err, func() { d.config.Logger.Error("cannot deliver the certificate; retrying", "error", err) })
+				if fault.Set(err) {
+					d.config.Logger.Error("cannot deliver the certificate; retrying", "error", err)
+				}
 				d.writeErr.Store(&err)
 				wait = backoff.Fail()
 			} else {

@@ -47,10 +47,7 @@ func (f *Finding) Diagnose(ctx context.Context, config *rest.Config) error {
 	if err != nil {
 		return err
 	}
-	requests, err := kube.CSRs().On(conn, "")
-	if err != nil {
-		return err
-	}
+	requests := kube.CSRs().On(conn, "")
 	ctx, cancel := context.WithTimeout(ctx, diagnosisTimeout)
 	defer cancel()
 	var request *certv1.CertificateSigningRequest

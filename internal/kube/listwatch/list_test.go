@@ -109,7 +109,7 @@ func TestPagesAreBoundedBySize(t *testing.T) {
 		_ = json.NewEncoder(w).Encode(page)
 	}))
 	defer server.Close()
-	api := &recordedPages{Resource: testpki.Must(kube.Nodes().On(testpki.Must(kube.Connect(&rest.Config{Host: server.URL})), ""))}
+	api := &recordedPages{Resource: kube.Nodes().On(testpki.Must(kube.Connect(&rest.Config{Host: server.URL})), "")}
 	seen := 0
 	for event, err := range (stream{API: api}).Events(t.Context()) {
 		if err != nil || event.Kind == listwatch.Listed {

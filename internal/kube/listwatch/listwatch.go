@@ -137,9 +137,6 @@ func (s Stream[T, L]) Events(ctx context.Context) iter.Seq2[Event[T], error] {
 
 func isOutdated(err error) bool { return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) }
 
-// RetryAfter is [retry.After].
-func RetryAfter(err error) time.Duration { return retry.After(err) }
-
 var errStopped = errors.New("the reader stopped")
 
 type cursor[T Object, L List] struct {

@@ -10,7 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
 
-	"github.com/certrotor/certrotor/internal/chance"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 const (
@@ -27,7 +27,7 @@ func (c *cursor[T, L]) watch(ctx context.Context, settle time.Duration) (time.Du
 	silence := time.AfterFunc(RequestTimeout, func() { cancel(errors.New("the connection to the API server went silent")) })
 	defer silence.Stop()
 
-	timeout := watchTimeout + chance.UpTo(watchTimeout)
+	timeout := watchTimeout + retry.UpTo(watchTimeout)
 	var watcher watch.Interface
 	err := c.persist(ctx, func() (err error) {
 		silence.Reset(RequestTimeout)

@@ -39,8 +39,8 @@ func TestHeavyDependenciesStayInTheirPackages(t *testing.T) {
 		`github.com/prometheus`:                   programs + `|\./(metrics|agent)`,
 		`github.com/spf13/cobra`:                  programs,
 		`github.com/google/go-tpm`:                programs + `|\./keys/tpm`,
-		`github.com/pkg/sftp`:                     programs + `|\./(trust|agent|internal/agent)`,
-		`golang.org/x/crypto/ssh`:                 programs + `|\./(trust|agent|internal/agent|hostkey|node|approver|internal/hosts|internal/fleet)`,
+		`github.com/pkg/sftp`:                     programs + `|\./(trust|agent|metrics|internal/agent|internal/cluster)`,
+		`golang.org/x/crypto/ssh`:                 programs + `|\./(trust|agent|internal/agent|hostkey|node|approver|metrics|internal/(cluster|pin))`,
 	} {
 		for name, linked := range all {
 			i := slices.IndexFunc(linked, under(dependency))

@@ -36,15 +36,14 @@ type Target struct {
 }
 
 // New returns a Target in which a CA stays for period after it has left the bundle.
-func New(conn *kube.Conn, kind Kind, name string, period time.Duration, log *slog.Logger) (*Target, error) {
-	api, err := kind.api.On(conn, "")
-	return &Target{kind: kind, name: name, api: api, overlap: overlap{period: period, seen: map[string]bool{}}, log: log}, err
+func New(conn *kube.Conn, kind Kind, name string, period time.Duration, log *slog.Logger) *Target {
+	return &Target{kind: kind, name: name, api: kind.api.On(conn, ""), overlap: overlap{period: period, seen: map[string]bool{}}, log: log}
 }
 
 // Changes yields at each change of the object, and the errors of its watch.
 func (t *Target) Changes(ctx context.Context) iter.Seq[error] {
 	return func(yield func(error) bool) {
-		for _, err := range (object.Stream{API: t.api, FieldSelector: listwatch.ByName(t.name)}).One(ctx) {
+		for _, err := range t.api.Stream(listwatch.ByName(t.name)).One(ctx) {
 			if !yield(err) {
 				return
 			}
@@ -55,12 +54,7 @@ func (t *Target) Changes(ctx context.Context) iter.Seq[error] {
 // Sync patches the fields that are not right.
 func (t *Target) Sync(ctx context.Context, b *bundle.Bundle) (result bundle.Synced, err error) {
 	// A conflict means that someone else wrote in between, most often another replica.
-	for range 5 {
-		result, err = t.attempt(ctx, b)
-		if !apierrors.IsConflict(err) {
-			break
-		}
-	}
+	err = retry.OnConflict().Do(ctx, func() (err error) { result, err = t.attempt(ctx, b); return err })
 	if apierrors.IsNotFound(err) {
 		err = errors.New("the " + t.kind.api.Kind + " does not exist yet")
 	}
@@ -133,11 +127,9 @@ func (t *Target) fields(o *object.Object) (own []field, err error) {
 	if len(own) == 0 {
 		return nil, errors.Join(err, untouched)
 	}
-	t.untouched.Set(untouched, func() {
-		if untouched != nil {
-			t.log.Warn("leaving a webhook alone", "reason", untouched)
-		}
-	})
+	if t.untouched.IsNew(untouched) {
+		t.log.Warn("leaving a webhook alone", "reason", untouched)
+	}
 	return own, nil
 }
 
@@ -158,11 +150,9 @@ func (t *Target) warnOfForeign(bundles []entries) {
 	if subjects = slices.Compact(slices.Sorted(slices.Values(subjects))); len(subjects) > 0 {
 		found = fmt.Errorf("%q", subjects)
 	}
-	t.foreign.Set(found, func() {
-		if found != nil {
-			t.log.Warn("keeping CAs that are not from the sources; to drop them, set that caBundle to Cg==", "cas", found)
-		}
-	})
+	if t.foreign.IsNew(found) {
+		t.log.Warn("keeping CAs that are not from the sources; to drop them, set that caBundle to Cg==", "cas", found)
+	}
 }
 
 func (t *Target) patch(ctx context.Context, steps []patchStep) ([]field, error) {

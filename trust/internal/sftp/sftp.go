@@ -14,7 +14,7 @@ import (
 	"github.com/pkg/sftp"
 	"golang.org/x/crypto/ssh"
 
-	"github.com/certrotor/certrotor/internal/chance"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/trust/internal/bundle"
 	"github.com/certrotor/certrotor/trust/internal/localfile"
@@ -48,7 +48,7 @@ func New(place, keyFile, knownHostsFile string) (*Target, error) {
 // Changes yields whenever it is time to look again.
 func (*Target) Changes(ctx context.Context) iter.Seq[error] {
 	return func(yield func(error) bool) {
-		for wallclock.Sleep(ctx, checkInterval+chance.UpTo(checkInterval/5)) {
+		for wallclock.Sleep(ctx, checkInterval+retry.UpTo(checkInterval/5)) {
 			if !yield(nil) {
 				return
 			}
