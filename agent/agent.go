@@ -95,7 +95,7 @@ func (a *Agent) open(configs []entryConfig) (entries []*entry) {
 		limit, cancel := context.WithTimeout(context.Background(), openPatience)
 		defer cancel()
 		for _, e := range entries {
-			closesWithin(limit, e.tried)
+			latest.Await(limit, e.tried)
 		}
 	}
 	for _, config := range configs {
@@ -116,23 +116,9 @@ func (a *Agent) stop(entries []*entry) {
 	limit, cancel := context.WithTimeout(context.Background(), stopPatience)
 	defer cancel()
 	for _, e := range entries {
-		if !closesWithin(limit, e.stopped) {
+		if !latest.Await(limit, e.stopped) {
 			a.log.Error("the entry does not stop; check the mounts of its folders", "entry", e.config.entryName())
 		}
-	}
-}
-
-// closesWithin waits until done is closed or limit has ended, and reports whether done is closed.
-func closesWithin(limit context.Context, done <-chan struct{}) bool {
-	select {
-	case <-done:
-	case <-limit.Done():
-	}
-	select {
-	case <-done:
-		return true
-	default:
-		return false
 	}
 }
 
@@ -161,7 +147,7 @@ func (a *Agent) Run(ctx context.Context) error {
 	defer a.mu.Unlock()
 	a.closed = true
 	a.stop(*a.entries.Load())
-	closesWithin(limit, renewalsEnded)
+	latest.Await(limit, renewalsEnded)
 	return nil
 }
 

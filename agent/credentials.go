@@ -70,21 +70,18 @@ func (a *Agent) nodeConfig() (*rest.Config, error) {
 	}
 	config := host.RESTConfig()
 	if client := host.Client(); client != nil {
-		config.Wrap(func(next http.RoundTripper) http.RoundTripper { return afterBootstrap{client, next} })
+		config.Wrap(func(next http.RoundTripper) http.RoundTripper { return afterBootstrap(client, next) })
 	}
 	return config, nil
 }
 
 // afterBootstrap holds requests back while the node has no client certificate.
 // They would be refused as anonymous, and each entry would then back off.
-type afterBootstrap struct {
-	client *manager.Manager
-	next   http.RoundTripper
-}
-
-func (t afterBootstrap) RoundTrip(request *http.Request) (*http.Response, error) {
-	if _, err := t.client.Wait(request.Context()); err != nil {
-		return connpool.Fail(request, fmt.Errorf("the node has no client certificate: %w", err))
+func afterBootstrap(client *manager.Manager, next http.RoundTripper) connpool.RoundTripFunc {
+	return func(request *http.Request) (*http.Response, error) {
+		if _, err := client.Wait(request.Context()); err != nil {
+			return connpool.Fail(request, fmt.Errorf("the node has no client certificate: %w", err))
+		}
+		return next.RoundTrip(request)
 	}
-	return t.next.RoundTrip(request)
 }

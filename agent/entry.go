@@ -67,16 +67,13 @@ func (in *instance) run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	for _, p := range in.parts {
 		if p.changed != nil {
-			first := p.changed()
 			group.Go(func() error {
-				for changed := first; closesWithin(ctx, changed) && ctx.Err() == nil; in.noteChange() {
-					changed = p.changed()
+				for range latest.Changes(ctx, p.changed) {
+					in.noteChange()
 				}
 				return nil
 			})
 		}
-	}
-	for _, p := range in.parts {
 		if p.run != nil {
 			group.Go(func() error { return p.run(ctx) })
 		}
@@ -92,24 +89,14 @@ func (in *instance) close() {
 	}
 }
 
-// watched returns a part that tells of its conditions only when they differ. It looks at them when changed
-// says so. If that is nil, it looks often after a difference, and then once a second.
+// watched returns a part that tells of its conditions only when they differ, though changed may fire more often.
 func (in *instance) watched(conditions func() health.Conditions, changed func() <-chan struct{}) *part {
 	return &part{conditions: conditions, run: func(ctx context.Context) error {
 		var last health.Conditions
-		for pause := time.Duration(0); ctx.Err() == nil; pause = min(time.Second, pause*3/2+10*time.Millisecond) {
-			var next <-chan struct{}
-			if changed != nil {
-				next = changed()
-			}
+		for range latest.Changes(ctx, changed) {
 			if now := conditions(); !slices.Equal(now, last) {
-				last, pause = now, 0
+				last = now
 				in.noteChange()
-			}
-			if next != nil {
-				closesWithin(ctx, next)
-			} else {
-				wallclock.Sleep(ctx, pause)
 			}
 		}
 		return nil
@@ -135,7 +122,7 @@ func newEntry(a *Agent, config entryConfig) *entry {
 		defer close(e.stopped)
 		e.open(ctx, a)
 		close(e.tried)
-		if closesWithin(ctx, e.mayRun) {
+		if latest.Await(ctx, e.mayRun) {
 			e.run(ctx, a)
 		}
 		e.instance.Load().close()

@@ -41,20 +41,27 @@ func (k KeyPair) open(in *instance) error {
 	if err != nil {
 		return err
 	}
-	in.follow(servingName, pair.Run, pair.Status)
+	in.follow(servingName, pair)
 	return k.Output.open(in, source{name: servingName, pair: pair, certFile: k.CertFile, keyFile: cmp.Or(k.KeyFile, k.CertFile)})
 }
 
+// A followedFile is a reload.KeyPair or a reload.Pool.
+type followedFile interface {
+	Run(context.Context) error
+	Status() reload.Status
+	StatusChanged() <-chan struct{}
+}
+
 // follow adds files that something else writes.
-func (in *instance) follow(name string, run func(context.Context) error, status func() reload.Status) {
-	in.add(&part{run: run, collector: func(label string) prometheus.Collector { return metrics.Reload(path.Join(label, name), status) }})
+func (in *instance) follow(name string, file followedFile) {
+	in.add(&part{run: file.Run, collector: func(label string) prometheus.Collector { return metrics.Reload(path.Join(label, name), file.Status) }})
 	in.add(in.watched(func() health.Conditions {
-		s := status()
+		s := file.Status()
 		var expired error
 		if !time.Now().Before(s.NotAfter) {
 			expired = errors.Join(fmt.Errorf("no valid %s certificate", name), s.Err)
 		}
 		// A bad replacement is no reason to stop serving the last good content.
 		return health.Conditions{health.Check(health.Valid, health.Readiness, "Expired", expired), health.Check(health.SourcesRead, health.Attention, "BadFile", s.Err)}
-	}, nil))
+	}, file.StatusChanged))
 }

@@ -117,12 +117,7 @@ func (c *certificate) current(s manager.Status, pair *tls.Certificate) health.Co
 // issuerValid names a CA that ends within caNotice, and has cut the certificate short or is in the last fifth of its life.
 // Without that CA at hand, a renewal that gained no time gives it away.
 func (c *certificate) issuerValid(s manager.Status, pair *tls.Certificate) health.Condition {
-	cas := slices.Clone(*cmp.Or(c.agent.trustedCAs.Load(), new([]*x509.Certificate)))
-	for _, der := range pair.Certificate[1:] {
-		if intermediate, err := x509.ParseCertificate(der); err == nil {
-			cas = append(cas, intermediate)
-		}
-	}
+	cas := slices.Concat(*cmp.Or(c.agent.trustedCAs.Load(), new([]*x509.Certificate)), chain.Intermediates(pair))
 	var subject pkix.Name
 	var end time.Time
 	if ca := chain.FirstToEnd(pair.Leaf, cas); ca != nil && (!ca.NotAfter.After(pair.Leaf.NotAfter) || time.Until(ca.NotAfter) < ca.NotAfter.Sub(ca.NotBefore)/5) {
@@ -140,7 +135,7 @@ func (c *certificate) issuerValid(s manager.Status, pair *tls.Certificate) healt
 }
 
 // check does the I/O that a condition needs, and logs those that only ask for attention, which nothing else does.
-func (c *certificate) check() (changed bool) {
+func (c *certificate) check() {
 	if c.secret.Name == "" {
 		c.writable.Store(new(health.Check(health.Writable, health.Attention, "NotWritable", wrap("the next certificate cannot be stored", disk.CheckWritable(c.files.Dir)))))
 	}
@@ -151,7 +146,6 @@ func (c *certificate) check() (changed bool) {
 			c.agent.log.Warn("the certificate needs attention", "certificate", c.name, "error", condition.String())
 		}
 	}
-	return !slices.Equal(before, c.warned)
 }
 
 // awaitSignature lets a cancelled handshake finish with its device. An exit in the middle would leave a TPM's handle loaded.

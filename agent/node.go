@@ -13,6 +13,7 @@ import (
 
 	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/cluster/fleet"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/metrics"
@@ -108,12 +109,10 @@ func (n Node) open(in *instance) error {
 		close:     func() { host.Close(); a.node.CompareAndSwap(host, nil) },
 	})
 	in.add(&part{run: func(ctx context.Context) error {
-		for ctx.Err() == nil {
-			changed := host.StatusChanged()
+		for range latest.Changes(ctx, host.StatusChanged) {
 			trusted, _ := pemfile.ParseBundle(host.CAs())
 			a.trustedCAs.Store(&trusted.Certificates)
 			in.noteChange()
-			closesWithin(ctx, changed)
 		}
 		return nil
 	}})

@@ -161,7 +161,7 @@ func (o Output) openServer(in *instance, from source) (err error) {
 		if clientCAs, err = reload.NewPool(reload.PoolConfig{File: o.ClientCAFile, Logger: in.agent.log}); err != nil {
 			return err
 		}
-		in.follow("client-ca", clientCAs.Run, clientCAs.Status)
+		in.follow("client-ca", clientCAs)
 	}
 	listener, err := net.Listen("tcp", o.Serve)
 	if err != nil {

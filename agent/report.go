@@ -10,6 +10,7 @@ import (
 	"github.com/certrotor/certrotor/internal/agent/control"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/filewatch"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/store"
 )
@@ -44,13 +45,16 @@ func (in *instance) addReports(config entryConfig) {
 		}})
 	}
 	var hasRun bool
+	var last health.Conditions
 	write := func() {
 		for _, c := range in.certificates {
-			if c.check() {
-				in.agent.changed.Send()
-			}
+			c.check()
 		}
 		all := in.conditions(nil)
+		if !slices.Equal(all, last) { // The time alone can change a condition.
+			last = all
+			in.agent.changed.Send()
+		}
 		for _, file := range files {
 			file.Write(file.report(all))
 		}
@@ -98,7 +102,7 @@ func (a *Agent) takeRenewRequests(ctx context.Context) {
 		watchCtx, stop := context.WithCancel(ctx)
 		updated := a.entries.Changed()
 		go func() {
-			closesWithin(watchCtx, updated)
+			latest.Await(watchCtx, updated)
 			stop()
 		}()
 		// The poll finds the requests for a certificate that opens later.

@@ -76,7 +76,7 @@ func (t Trust) open(in *instance) error {
 			health.Await(health.Valid, health.Readiness, "NoBundle", syncer.Ready()),
 			endpointCondition(health.SourcesRead, status.Sources), endpointCondition(health.Delivered, status.Targets),
 		}
-	}, nil))
+	}, syncer.StatusChanged))
 	return nil
 }
 

@@ -52,8 +52,7 @@ func New(config Config) (*Approver, error) {
 // Run judges requests until ctx ends, and then returns nil. It retries after
 // every error of the API; the log and [Approver.Status] report those.
 func (a *Approver) Run(ctx context.Context) error {
-	wasRunning := a.running.Swap(true)
-	if wasRunning {
+	if !a.running.CompareAndSwap(false, true) {
 		return errors.New("the approver is already running")
 	}
 	defer a.running.Store(false)

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/certrotor/certrotor/hostkey"
+	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pin"
 )
 
@@ -40,7 +41,7 @@ func (p *policy) inspectClient(object *certv1.CertificateSigningRequest) parsedC
 		return parsedCSR{fault: fault}
 	}
 	user := request.Subject.CommonName
-	node, isNode := strings.CutPrefix(user, nodeUserPrefix)
+	node, isNode := strings.CutPrefix(user, names.NodeUser)
 	if !isNode || len(validation.IsDNS1123Subdomain(node)) > 0 {
 		return parsedCSR{fault: denial(wrongSubject, "the common name "+quote(user)+" is not system:node: and a Node's name in lower case")}
 	}

@@ -22,9 +22,8 @@ import (
 )
 
 const (
-	nodeUserPrefix = "system:node:"
-	nodesGroup     = "system:nodes"
-	maxNodeName    = 253
+	nodesGroup  = "system:nodes"
+	maxNodeName = 253
 )
 
 // A parsedCSR is what a CSR asks for. It has a fault if no state of the cluster can justify it.
@@ -81,7 +80,7 @@ func (p *policy) checkLifetime(node string, seconds *int32) *verdict {
 }
 
 func (p *policy) inspectServing(spec certv1.CertificateSigningRequestSpec) parsedCSR {
-	node, isNode := strings.CutPrefix(spec.Username, nodeUserPrefix)
+	node, isNode := strings.CutPrefix(spec.Username, names.NodeUser)
 	if !isNode || node == "" || len(node) > maxNodeName || !slices.Contains(spec.Groups, nodesGroup) {
 		return parsedCSR{fault: denial(wrongRequester, "the requester "+quote(spec.Username)+
 			" is not a node; ask as system:node:NAME in the group system:nodes, with the node's client certificate")}

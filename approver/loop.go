@@ -52,7 +52,7 @@ func newLoop(a *Approver) *loop {
 // ownerOf goes by what is authenticated. Hosts share a credential, so one that proves its pin gets a turn of its own.
 func (l *loop) ownerOf(r *request) string {
 	if r.fault == nil && r.host != nil && slices.Contains(l.cluster.pins[r.node].Fingerprints, r.host.fingerprint) {
-		return nodeUserPrefix + r.node
+		return names.NodeUser + r.node
 	}
 	return r.requester
 }

@@ -17,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 )
@@ -102,26 +103,23 @@ func notOwnNode() error {
 
 // authenticate runs for each request, and prefers a valid certificate to a token.
 func (s *Server) authenticate(r *http.Request) (caller, error) {
-	chain := r.TLS.PeerCertificates
-	if len(chain) > 0 {
+	presented := r.TLS.PeerCertificates
+	if len(presented) > 0 {
 		s.cluster.mu.Lock()
 		options := x509.VerifyOptions{
-			Roots: s.cluster.Roots(), Intermediates: x509.NewCertPool(), CurrentTime: s.cluster.now(),
+			Roots: s.cluster.Roots(), Intermediates: chain.Pool(presented[1:]), CurrentTime: s.cluster.now(),
 			KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
 		}
 		s.cluster.mu.Unlock()
-		for _, intermediate := range chain[1:] {
-			options.Intermediates.AddCert(intermediate)
-		}
-		if _, err := chain[0].Verify(options); err == nil {
-			return caller{chain[0].Subject.CommonName, chain[0].Subject.Organization}, nil
+		if _, err := presented[0].Verify(options); err == nil {
+			return caller{presented[0].Subject.CommonName, presented[0].Subject.Organization}, nil
 		}
 	}
 	token, hasToken := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
 	if user, known := s.tokens.Load(token); known {
 		return user.(caller), nil
 	}
-	if len(chain) == 0 && !hasToken {
+	if len(presented) == 0 && !hasToken {
 		return caller{}, apierrors.NewForbidden(requestResource(), "", errors.New(`user "system:anonymous" may do nothing`))
 	}
 	return caller{}, apierrors.NewUnauthorized("Unauthorized")

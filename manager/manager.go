@@ -71,8 +71,7 @@ func New(config Config) (*Manager, error) {
 // goroutine left, but for a call that a store never returns from. A pending
 // request stays in the store for the next start. A Manager runs once.
 func (m *Manager) Run(ctx context.Context) error {
-	again := m.started.Swap(true)
-	if again {
+	if !m.started.CompareAndSwap(false, true) {
 		return errors.New("the manager has already been run")
 	}
 	var checking sync.WaitGroup
@@ -119,17 +118,12 @@ func (m *Manager) GetClientCertificate(*tls.CertificateRequestInfo) (*tls.Certif
 // Wait returns the certificate as soon as there is one. If ctx ends first, the
 // error says why there is none, and wraps both ctx's error and [Status.Err].
 func (m *Manager) Wait(ctx context.Context) (*tls.Certificate, error) {
-	for {
-		changed := m.Changed()
+	for range latest.Changes(ctx, m.Changed) {
 		if current := m.Current(); current != nil {
 			return current, nil
 		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return nil, fmt.Errorf("%w: %w", statusError{m.Status()}, ctx.Err())
-		}
 	}
+	return nil, fmt.Errorf("%w: %w", statusError{m.Status()}, ctx.Err())
 }
 
 // Changed returns a channel that is closed when [Manager.Current] next changes.

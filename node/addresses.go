@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/manager"
 )
@@ -109,14 +110,9 @@ type addressFollower struct {
 }
 
 func (n *Node) followAddresses(ctx context.Context) {
-	for f := (addressFollower{config: n.config, serving: n.serving}); ctx.Err() == nil; {
-		objectChanged, statusChanged := n.object.Changed(), n.serving.StatusChanged()
+	f := addressFollower{config: n.config, serving: n.serving}
+	for range latest.Changes(ctx, n.object.Changed, n.serving.StatusChanged) {
 		f.apply(f.template(n.object.Load()))
-		select {
-		case <-ctx.Done():
-		case <-objectChanged:
-		case <-statusChanged:
-		}
 	}
 }
 

@@ -83,13 +83,6 @@ func (b *caBundle) hasKeyOf(ca *x509.Certificate) bool {
 	})
 }
 
-func encodeCAs(cas []*x509.Certificate) (bundle []byte) {
-	for _, ca := range cas {
-		bundle = append(bundle, pemfile.EncodeCertificates(ca.Raw)...)
-	}
-	return bundle
-}
-
 func (n *Node) loadCAs() {
 	if !n.config.FollowCAs {
 		return
@@ -124,7 +117,7 @@ func (c *clusterCAs) applyTo(file *kubeconfig.File) *kubeconfig.File {
 	unknown := slices.DeleteFunc(own.Certificates, func(ca *x509.Certificate) bool {
 		return adopted.hasKeyOf(ca) || slices.Contains(adopted.retired, retiredLine(ca))
 	})
-	return file.WithCA(encodeCAs(slices.Concat(adopted.cas, unknown)))
+	return file.WithCA(pemfile.EncodeBundle(slices.Concat(adopted.cas, unknown)))
 }
 
 func (c *kubeconfigController) adoptCAs(ctx context.Context) {
@@ -145,7 +138,7 @@ func (c *kubeconfigController) adoptCAs(ctx context.Context) {
 }
 
 func (c *kubeconfigController) adopt(ctx context.Context, cas []*x509.Certificate) error {
-	used, bundle := c.api.endpoint.Load().File, encodeCAs(cas)
+	used, bundle := c.api.endpoint.Load().File, pemfile.EncodeBundle(cas)
 	if !bytes.Equal(bundle, used.CA) {
 		// The connections that are open may be older than the server's certificate.
 		// A handshake proves all that the bundle is for, and does not wait in a busy server's queue.

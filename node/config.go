@@ -17,6 +17,7 @@ import (
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/hostkey"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/names"
@@ -122,7 +123,7 @@ func (c Config) complete() (Config, error) {
 			}
 		}
 	}
-	if c.Kubeconfig != "" && c.Kubeconfig == c.BootstrapKubeconfig || sameFile(c.Kubeconfig, c.BootstrapKubeconfig) {
+	if c.Kubeconfig != "" && disk.SamePath(c.Kubeconfig, c.BootstrapKubeconfig) {
 		return c, errors.New("the kubeconfig would overwrite the bootstrap kubeconfig; name two files")
 	}
 	if c.Logger == nil {
@@ -137,12 +138,6 @@ func (c Config) complete() (Config, error) {
 
 func (c Config) files(prefix string) store.Config {
 	return store.Config{Dir: c.Dir, Prefix: prefix, Keep: c.Keep, Keys: c.Keys}
-}
-
-func sameFile(a, b string) bool {
-	infoA, errA := os.Stat(a)
-	infoB, errB := os.Stat(b)
-	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }
 
 // firstKubeconfig returns the kubeconfig, or the bootstrap kubeconfig if that can stand in for it.
@@ -192,7 +187,7 @@ func (n *Node) logLeftOut(file *kubeconfig.File) {
 // namesStore reports whether file's certificate is in the client certificate's own files.
 func (c Config) namesStore(file *kubeconfig.File) bool {
 	path, files := file.User.ClientCertificate, c.files(ClientPrefix)
-	return !c.NoClient && path != "" && (files.Holds(path) || sameFile(path, files.CurrentPath()))
+	return !c.NoClient && path != "" && (files.Holds(path) || disk.SamePath(path, files.CurrentPath()))
 }
 
 // pairOutsideStore returns file's certificate, unless that is the client manager's to read.

@@ -269,7 +269,7 @@ func (c *kubeconfigController) updateKubeconfig() error {
 
 // namesCurrentFile is false for the store's other files, which a rotation leaves behind.
 func (c *kubeconfigController) namesCurrentFile(file *kubeconfig.File) bool {
-	return sameFile(file.User.ClientCertificate, c.config.files(ClientPrefix).CurrentPath())
+	return disk.SamePath(file.User.ClientCertificate, c.config.files(ClientPrefix).CurrentPath())
 }
 
 // worksByItself reports whether someone else keeps file's credentials valid. Nobody renews an embedded node certificate.

@@ -8,19 +8,18 @@ import (
 	"crypto/x509/pkix"
 	"errors"
 	"slices"
-	"strings"
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/latest"
+	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/store"
 )
 
-const userPrefix = "system:node:"
-
 func (c Config) subject() pkix.Name {
-	return pkix.Name{CommonName: userPrefix + c.Name, Organization: []string{"system:nodes"}}
+	return pkix.Name{CommonName: names.NodeUser + c.Name, Organization: []string{"system:nodes"}}
 }
 
 func (c Config) clientSpec() csr.Spec {
@@ -36,12 +35,10 @@ func (c Config) owns(pair *tls.Certificate) bool { return pair != nil && nodeOf(
 
 // nodeOf returns the node that cert names, if any.
 func nodeOf(cert *x509.Certificate) string {
-	if cert != nil {
-		if name, isNode := strings.CutPrefix(cert.Subject.CommonName, userPrefix); isNode {
-			return name
-		}
+	if cert == nil {
+		return ""
 	}
-	return ""
+	return names.NodeOf(cert.Subject)
 }
 
 // ownCertificate returns the client certificate if it is valid and this node's.
@@ -57,17 +54,12 @@ func (n *Node) ownCertificate() *tls.Certificate {
 // followIssuer replaces a serving certificate from a CA that the cluster has left
 // behind, which shows first in a new client certificate.
 func (n *Node) followIssuer(ctx context.Context, previous *x509.Certificate) {
-	for ctx.Err() == nil {
-		clientChanged := n.client.Changed()
+	for range latest.Changes(ctx, n.client.Changed) {
 		if client := n.ownCertificate(); client != nil {
 			if serving := n.serving.Current(); serving != nil && n.leftBehind(serving.Leaf, previous, client.Leaf) {
 				n.serving.SetRejected(serving, errors.New("the cluster signs with a new CA"))
 			}
 			previous = client.Leaf
-		}
-		select {
-		case <-ctx.Done():
-		case <-clientChanged:
 		}
 	}
 }

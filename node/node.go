@@ -130,8 +130,7 @@ func (n *Node) newManager(config manager.Config) (*manager.Manager, error) {
 // connections to the API server, unlocks the certificates and returns nil.
 // A Node runs once, and runs its managers itself.
 func (n *Node) Run(ctx context.Context) error {
-	again := n.started.Swap(true)
-	if again {
+	if !n.started.CompareAndSwap(false, true) {
 		return errors.New("the node has already been run or closed")
 	}
 	defer n.close()
@@ -159,8 +158,7 @@ func (n *Node) Run(ctx context.Context) error {
 // Close unlocks the certificates of a Node that will not be run. Once Run has
 // been called it does nothing, so it is safe to defer.
 func (n *Node) Close() {
-	started := n.started.Swap(true)
-	if !started {
+	if n.started.CompareAndSwap(false, true) {
 		n.close()
 	}
 }

@@ -1,9 +1,11 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/manager"
 )
 
@@ -69,27 +71,19 @@ func (n *Node) Wait(ctx context.Context) error { return n.waitUntil(ctx, n.Ready
 // its own Node does so between WaitClient and Wait, since the serving certificate needs the Node.
 func (n *Node) WaitClient(ctx context.Context) error { return n.waitUntil(ctx, n.clientReady) }
 
-func (n *Node) waitUntil(ctx context.Context, ready func() error) error {
-	for {
-		client, serving := changed(n.client), changed(n.serving)
-		if ready() == nil {
+func (n *Node) waitUntil(ctx context.Context, ready func() error) (err error) {
+	for range latest.Changes(ctx, changed(n.client), changed(n.serving)) {
+		if err = ready(); err == nil {
 			return nil
 		}
-		select {
-		case <-client:
-		case <-serving:
-		case <-ctx.Done():
-			if err := ready(); err != nil {
-				return fmt.Errorf("%w: %w", err, ctx.Err())
-			}
-		}
 	}
+	return fmt.Errorf("%w: %w", cmp.Or(ready(), err), ctx.Err())
 }
 
-// changed never fires for a certificate that is not kept.
-func changed(m *manager.Manager) <-chan struct{} {
+// changed returns m.Changed, which never fires for a certificate that is not kept.
+func changed(m *manager.Manager) func() <-chan struct{} {
 	if m == nil {
-		return nil
+		return func() <-chan struct{} { return nil }
 	}
-	return m.Changed()
+	return m.Changed
 }

@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/manager"
 )
@@ -60,8 +61,7 @@ func (n *Node) keepWatching(ctx context.Context) {
 // awaitRestart returns when a watch that began with pair and used has to begin
 // again. One that works outlives the credentials and the CAs that it began with.
 func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, used *endpoint) {
-	for ctx.Err() == nil {
-		pairChanged, endpointChanged := changed(n.client), n.api.endpoint.Changed()
+	for range latest.Changes(ctx, changed(n.client), n.api.endpoint.Changed) {
 		if newPair, next := n.ownCertificate(), n.api.endpoint.Load(); newPair != pair || next.config != used.config {
 			// A busy server is no less so for new credentials, so its back-offs go on.
 			err := n.Status().WatchErr
@@ -71,11 +71,6 @@ func (n *Node) awaitRestart(ctx context.Context, pair *tls.Certificate, used *en
 			if pair, used = newPair, next; err == nil {
 				n.retry()
 			}
-		}
-		select {
-		case <-ctx.Done():
-		case <-pairChanged:
-		case <-endpointChanged:
 		}
 	}
 }

@@ -40,7 +40,7 @@ type follower[T any] struct {
 
 	fault   retry.Fault
 	value   latest.Value[T]
-	status  atomic.Pointer[Status]
+	status  latest.Value[Status]
 	running atomic.Bool
 }
 
@@ -72,14 +72,13 @@ func (f *follower[T]) refresh() Status {
 		status.Failures++
 	}
 	status.Err = err
-	f.status.Store(&status)
 	f.value.Store(next)
+	f.status.Store(&status)
 	return status
 }
 
 func (f *follower[T]) run(ctx context.Context) error {
-	wasRunning := f.running.Swap(true)
-	if wasRunning {
+	if !f.running.CompareAndSwap(false, true) {
 		return errors.New("reload: Run is already running")
 	}
 	defer f.running.Store(false)

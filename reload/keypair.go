@@ -94,6 +94,9 @@ func (k *KeyPair) Wait(ctx context.Context) (*tls.Certificate, error) { return k
 // Status returns a snapshot.
 func (k *KeyPair) Status() Status { return *k.files.status.Load() }
 
+// StatusChanged returns a channel that is closed when [KeyPair.Status] may next have changed.
+func (k *KeyPair) StatusChanged() <-chan struct{} { return k.files.status.Changed() }
+
 // GetCertificate is for [tls.Config.GetCertificate].
 func (k *KeyPair) GetCertificate(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 	return k.files.current()

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
 )
@@ -57,13 +58,7 @@ func (p *Pool) read(held *x509.CertPool) (pool *x509.CertPool, notAfter time.Tim
 	if p.leftOut.IsNew(contents.LeftOut) {
 		p.file.log.Warn("leaving a CA out of the pool", "error", contents.LeftOut)
 	}
-	pool = x509.NewCertPool()
-	for _, cert := range contents.Certificates {
-		pool.AddCert(cert)
-		if cert.NotAfter.After(notAfter) {
-			notAfter = cert.NotAfter
-		}
-	}
+	pool, notAfter = chain.Pool(contents.Certificates), chain.LastEnd(contents.Certificates)
 	if time.Now().After(notAfter) {
 		return nil, notAfter, fmt.Errorf("%s: the last CA expired at %s", path, notAfter.Format(time.RFC3339))
 	}
@@ -90,3 +85,6 @@ func (p *Pool) Wait(ctx context.Context) (*x509.CertPool, error) { return p.file
 
 // Status returns a snapshot.
 func (p *Pool) Status() Status { return *p.file.status.Load() }
+
+// StatusChanged returns a channel that is closed when [Pool.Status] may next have changed.
+func (p *Pool) StatusChanged() <-chan struct{} { return p.file.status.Changed() }

@@ -7,6 +7,8 @@ import (
 	"errors"
 	"net/http"
 	"slices"
+
+	"github.com/certrotor/certrotor/internal/chain"
 )
 
 // A ServerSource has a serving certificate, as a [KeyPair] and a manager do.
@@ -86,22 +88,18 @@ func ClientConfig(source ClientSource, roots *Pool, serverName string) *tls.Conf
 	return config
 }
 
-func (p *Pool) verifyServer(chain []*x509.Certificate, name string) error {
+func (p *Pool) verifyServer(served []*x509.Certificate, name string) error {
 	roots, err := p.file.current()
 	switch {
 	case err != nil:
 		return err
 	case name == "":
 		return errors.New("reload: no server name to verify; to dial an IP address, pass it to ClientConfig")
-	case len(chain) == 0:
+	case len(served) == 0:
 		return errors.New("reload: the server sent no certificate")
 	}
-	options := x509.VerifyOptions{DNSName: name, Roots: roots, Intermediates: x509.NewCertPool()}
-	for _, cert := range chain[1:] {
-		options.Intermediates.AddCert(cert)
-	}
-	if _, err := chain[0].Verify(options); err != nil {
-		return &tls.CertificateVerificationError{UnverifiedCertificates: chain, Err: err}
+	if _, err := served[0].Verify(x509.VerifyOptions{DNSName: name, Roots: roots, Intermediates: chain.Pool(served[1:])}); err != nil {
+		return &tls.CertificateVerificationError{UnverifiedCertificates: served, Err: err}
 	}
 	return nil
 }

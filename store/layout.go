@@ -142,9 +142,7 @@ func (c Config) Holds(path string) bool {
 	name := filepath.Base(path)
 	_, isGeneration := c.generationDate(name)
 	suffix, ours := strings.CutPrefix(name, c.Prefix)
-	folder, folderErr := os.Stat(filepath.Dir(path))
-	dir, dirErr := os.Stat(c.Dir)
-	return folderErr == nil && dirErr == nil && os.SameFile(folder, dir) &&
+	return disk.SamePath(filepath.Dir(path), c.Dir) &&
 		(isGeneration || ours && slices.Contains([]string{currentSuffix, updatedSuffix, certSuffix, keySuffix}, suffix))
 }
 

@@ -131,8 +131,7 @@ func (s signerSource) follow(ctx context.Context) iter.Seq2[*bundle.Bundle, erro
 		var unserved retry.Counter
 		for {
 			for _, stream := range s {
-				tryNext := followVersion(ctx, stream, yield)
-				if !tryNext {
+				if unserved := followVersion(ctx, stream, yield); !unserved {
 					return
 				}
 			}
@@ -230,8 +229,7 @@ func (s *Syncer) take(in *sourceLoop, next *bundle.Bundle, err error) (newFault 
 	if err == nil {
 		in.warn(next)
 	}
-	isNew := in.record(changed, err)
-	if !isNew {
+	if !in.record(changed, err) {
 		return nil
 	}
 	return err

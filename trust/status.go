@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/retry"
 )
 
@@ -54,6 +55,9 @@ func (s *Syncer) Status() Status {
 	return status
 }
 
+// StatusChanged returns a channel that is closed when [Syncer.Status] may next have changed.
+func (s *Syncer) StatusChanged() <-chan struct{} { return s.statusChanged.Changed() }
+
 // Ready returns nil once there is a bundle with a CA that has not expired, and
 // else the reason. A failing target shows only in [Syncer.Status].
 func (s *Syncer) Ready() error {
@@ -78,17 +82,19 @@ func faults(endpoints []EndpointStatus) error {
 
 // A tracker keeps the status of one source or target.
 type tracker struct {
-	log    *slog.Logger
-	mu     sync.Mutex
-	status EndpointStatus
+	recorded *latest.Signal
+	log      *slog.Logger
+	mu       sync.Mutex
+	status   EndpointStatus
 }
 
-func (t *tracker) start(log *slog.Logger, role, name string) {
-	t.log, t.status = log.With(role, name), EndpointStatus{Name: name, Err: errors.New("not read yet")}
+func (t *tracker) start(s *Syncer, role, name string) {
+	t.log, t.recorded, t.status = s.log.With(role, name), &s.statusChanged, EndpointStatus{Name: name, Err: errors.New("not read yet")}
 }
 
 // record reports whether err is a new fault, for the caller to log or return.
 func (t *tracker) record(changed bool, err error) (newFault bool) {
+	defer t.recorded.Send()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	s := &t.status

@@ -23,11 +23,12 @@ import (
 // It writes nothing until every source has been good once, since a part of the
 // bundle would take CAs away from the targets.
 type Syncer struct {
-	sources []*sourceLoop
-	targets []*targetLoop
-	conn    *kube.Conn
-	running atomic.Bool
-	bundle  latest.Value[bundle.Bundle]
+	sources       []*sourceLoop
+	targets       []*targetLoop
+	conn          *kube.Conn
+	running       atomic.Bool
+	bundle        latest.Value[bundle.Bundle]
+	statusChanged latest.Signal
 	// merging guards the sources' last bundles, and mergeFault.
 	merging    sync.Mutex
 	mergeFault retry.Fault
@@ -50,7 +51,7 @@ func New(config Config) (*Syncer, error) {
 			return nil, fmt.Errorf("source %s: %w", withoutUser(string(name)), err)
 		}
 		in := &sourceLoop{source: source}
-		in.start(s.log, "source", string(name))
+		in.start(s, "source", string(name))
 		if keepsRetiredCAs(name) {
 			in.log.Warn("this ConfigMap keeps a retired CA until it expires; to withdraw one, use a source of your own")
 		}
@@ -62,7 +63,7 @@ func New(config Config) (*Syncer, error) {
 			return nil, fmt.Errorf("target %s: %w", withoutUser(string(name)), err)
 		}
 		out := &targetLoop{target: target, changed: latest.NewWakeup()}
-		out.start(s.log, "target", string(name))
+		out.start(s, "target", string(name))
 		s.targets = append(s.targets, out)
 	}
 	s.conn = b.conn
@@ -109,8 +110,7 @@ func (s *Syncer) Bundle() []byte {
 func (s *Syncer) Changed() <-chan struct{} { return s.bundle.Changed() }
 
 func (s *Syncer) exclusively(run func() error) error {
-	wasRunning := s.running.Swap(true)
-	if wasRunning {
+	if !s.running.CompareAndSwap(false, true) {
 		return errors.New("trust: Run or Once is already running")
 	}
 	defer s.running.Store(false)

@@ -66,8 +66,7 @@ func (t *targetLoop) run(ctx context.Context, bundles *latest.Value[bundle.Bundl
 		if err == nil && next.hold > 0 {
 			err = errContested
 		}
-		newFault := t.record(result.Wrote, err)
-		if newFault {
+		if newFault := t.record(result.Wrote, err); newFault {
 			t.log.Warn("cannot keep the target right; trying again", "error", err)
 		}
 		t.await(ctx, next, replaced)

@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/chain"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/reload"
 	"github.com/certrotor/certrotor/trust/internal/cabundle"
@@ -129,16 +130,9 @@ const (
 
 // handOver moves each new key pair into service when it is safe to.
 func (w *Webhook) handOver(ctx context.Context) {
-	for {
-		changed, next := w.keys.Changed(), w.keys.Current()
-		safe := w.awaitTrust(ctx, next)
-		if safe {
+	for range latest.Changes(ctx, w.keys.Changed) {
+		if next := w.keys.Current(); w.awaitTrust(ctx, next) {
 			w.served.Store(next)
-		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return
 		}
 	}
 }
@@ -205,15 +199,6 @@ func (t *targetLoop) trusts(pair *tls.Certificate) bool {
 }
 
 func verifies(pair *tls.Certificate, cas ...*x509.Certificate) bool {
-	options := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool()}
-	for _, ca := range cas {
-		options.Roots.AddCert(ca)
-	}
-	for _, der := range pair.Certificate[1:] {
-		if cert, err := x509.ParseCertificate(der); err == nil {
-			options.Intermediates.AddCert(cert)
-		}
-	}
-	_, err := pair.Leaf.Verify(options)
+	_, err := pair.Leaf.Verify(x509.VerifyOptions{Roots: chain.Pool(cas), Intermediates: chain.Pool(chain.Intermediates(pair))})
 	return err == nil
 }

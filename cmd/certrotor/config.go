@@ -46,13 +46,9 @@ func readConfigFile(path string, flags *pflag.FlagSet, overridden func(flag stri
 
 // parseYAML returns nil for a file with nothing but comments.
 func parseYAML(path string) (*yaml.Node, error) {
-	data, err := pemfile.ReadFile(path)
+	text, err := pemfile.ReadText(path)
 	if err != nil {
 		return nil, fmt.Errorf("--config: %w", err)
-	}
-	text, err := pemfile.Text(data)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	var root *yaml.Node
 	for decoder := yaml.NewDecoder(strings.NewReader(text)); ; {

@@ -46,10 +46,9 @@ type daemon struct {
 	reload  func(apply func(agent.Config, daemonFlags) error) error
 	hangups <-chan os.Signal
 
-	agent       *agent.Agent
-	stopMonitor func()
-	// reloadErr is set while the file is not the configuration in force.
-	reloadErr latest.Value[error]
+	agent         *agent.Agent
+	stopMonitor   func()
+	configHealthy prometheus.Gauge
 }
 
 func (d *daemon) run(ctx context.Context, config agent.Config) (err error) {
@@ -63,6 +62,7 @@ func (d *daemon) run(ctx context.Context, config agent.Config) (err error) {
 		return err
 	}
 	defer d.agent.Close()
+	d.configHealthy = newConfigHealthy()
 	monitor, err := d.listen(d.metrics)
 	if err != nil {
 		return err
@@ -80,7 +80,7 @@ func (d *daemon) run(ctx context.Context, config agent.Config) (err error) {
 func (d *daemon) listen(port monitorFlags) (task, error) {
 	collectors := []prometheus.Collector{d.agent.Metrics()}
 	if d.reload != nil {
-		collectors = append(collectors, d.reloadHealth())
+		collectors = append(collectors, d.configHealthy)
 	}
 	return port.listen(d.log, d.agent.Ready, collectors...)
 }
@@ -107,10 +107,10 @@ func (d *daemon) followHangups(ctx context.Context, monitor task) {
 		}
 		err := d.reload(func(config agent.Config, flags daemonFlags) error { return d.apply(ctx, config, flags.metrics) })
 		if err != nil {
-			d.reloadErr.Store(&err)
+			d.configHealthy.Set(0)
 			d.log.Error("cannot apply the configuration; the running one stays in force", "error", err)
 		} else {
-			d.reloadErr.Store(nil)
+			d.configHealthy.Set(1)
 			d.log.Info("applied the configuration")
 		}
 	}
@@ -134,16 +134,6 @@ func (d *daemon) apply(ctx context.Context, config agent.Config, port monitorFla
 	return nil
 }
 
-func (d *daemon) reloadHealth() prometheus.Collector {
-	options := prometheus.GaugeOpts{Name: "certrotor_agent_config_healthy", Help: "0 after SIGHUP has refused the configuration file."}
-	return prometheus.NewGaugeFunc(options, func() float64 {
-		if d.reloadErr.Load() != nil {
-			return 0
-		}
-		return 1
-	})
-}
-
 // notifySystemd tells a Type=notify unit when the agent is ready, and any unit what is wrong.
 func (d *daemon) notifySystemd(ctx context.Context) error {
 	if os.Getenv("NOTIFY_SOCKET") == "" {
@@ -155,8 +145,9 @@ func (d *daemon) notifySystemd(ctx context.Context) error {
 		}
 	}
 	defer notify(systemd.SdNotifyStopping)
-	for last := ""; ctx.Err() == nil; {
-		changed, conditions := d.agent.StatusChanged(), d.agent.Conditions()
+	var last string
+	for range latest.Changes(ctx, d.agent.StatusChanged) {
+		conditions := d.agent.Conditions()
 		state := "STATUS=the certificates are valid"
 		if err := cmp.Or(conditions.Err(health.Readiness), conditions.Err(health.Attention)); err != nil {
 			state = fmt.Sprintf("STATUS=%.1000s", oneLine(err.Error()))
@@ -168,10 +159,13 @@ func (d *daemon) notifySystemd(ctx context.Context) error {
 			notify(state)
 			last = state
 		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-		}
+
 	}
 	return nil
+}
+
+func newConfigHealthy() prometheus.Gauge {
+	gauge := prometheus.NewGauge(prometheus.GaugeOpts{Name: "certrotor_agent_config_healthy", Help: "0 after SIGHUP has refused the configuration file."})
+	gauge.Set(1)
+	return gauge
 }

@@ -47,7 +47,7 @@ func (f *fleetFlags) register(flags *pflag.FlagSet) {
 
 // list returns after the first list, whose error [fleet.View.Err] has. With follow, the View stays current until stop is called.
 func (f *fleetFlags) list(ctx context.Context, log *slog.Logger, follow bool) (view *fleet.View, stop func(), err error) {
-	if view, err = f.view(); err != nil {
+	if view, err = fleet.NewView(f.operator.restConfig, f.selector); err != nil {
 		return nil, nil, err
 	}
 	unlisted, listed := context.WithCancel(ctx)
@@ -58,14 +58,6 @@ func (f *fleetFlags) list(ctx context.Context, log *slog.Logger, follow bool) (v
 	})
 	<-unlisted.Done()
 	return view, stop, nil
-}
-
-func (f *fleetFlags) view() (*fleet.View, error) {
-	config, err := f.operator.restConfig()
-	if err != nil {
-		return nil, err
-	}
-	return fleet.NewView(config, f.selector)
 }
 
 func (f *fleetFlags) noNodes() error {

@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/certrotor/certrotor/internal/cluster/fleet"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
@@ -23,7 +24,7 @@ const (
 
 // export serves the fleet's metrics until ctx ends.
 func (c *fleetStatusCommand) export(ctx context.Context) error {
-	view, err := c.view()
+	view, err := fleet.NewView(c.operator.restConfig, c.selector)
 	if err != nil {
 		return err
 	}
@@ -34,10 +35,7 @@ func (c *fleetStatusCommand) export(ctx context.Context) error {
 	investigate := func(ctx context.Context) error {
 		for ctx.Err() == nil {
 			if changed := view.Changed(); view.Err() != nil {
-				select {
-				case <-ctx.Done():
-				case <-changed:
-				}
+				latest.Await(ctx, changed)
 				continue
 			}
 			c.runProbes(ctx, view)

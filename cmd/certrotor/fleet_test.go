@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/certrotor/certrotor/fake"
@@ -71,7 +72,7 @@ func TestTheExporterShowsConditionsAndBoundsTheCAs(t *testing.T) {
 	}
 	server := cluster.Serve(testpki.Must(net.Listen("tcp", "127.0.0.1:0")))
 	defer server.Close()
-	view := testpki.Must(fleet.NewView(testpki.Must(clientcmd.RESTConfigFromKubeConfig(server.AdminKubeconfig())), ""))
+	view := testpki.Must(fleet.NewView(func() (*rest.Config, error) { return clientcmd.RESTConfigFromKubeConfig(server.AdminKubeconfig()) }, ""))
 	view.Follow(t.Context(), func() bool { return false })
 	registry := prometheus.NewPedanticRegistry()
 	registry.MustRegister(newFleetCollector(view, fleet.Gates{}))

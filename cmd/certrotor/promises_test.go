@@ -35,7 +35,7 @@ func TestEveryPromisedFlagMetricAndJSONFieldIsStillThere(t *testing.T) {
 	today := surface{}
 	today.addFlags(newRootCommand(func(*slog.Logger) {}))
 	today.addMetrics(metrics.Certificate("name", nil), metrics.Node(nil), metrics.Approver(nil), metrics.Reload("name", nil), metrics.Trust(nil))
-	today.addMetrics(agentMetrics(t), new(daemon).reloadHealth())
+	today.addMetrics(agentMetrics(t), newConfigHealthy())
 	today.addFields("json status .certificates[]", reflect.TypeFor[inspect.Finding]())
 	today.addMetrics(newFleetCollector(nil, fleet.Gates{}))
 	today.addFields("json hosts list .hosts[]", reflect.TypeFor[hosts.Host]())

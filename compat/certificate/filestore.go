@@ -2,16 +2,17 @@ package certificate
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
 	"errors"
 	"os"
 	"path/filepath"
 	"slices"
-	"time"
 
 	"k8s.io/klog/v2"
 
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/store"
 )
 
@@ -105,12 +106,8 @@ func (s *fileStore) SavePending(pending *store.Pending) error {
 
 // locked waits up to two seconds for another call on the same files.
 func (s *fileStore) locked(use func(*store.Files) error) error {
-	files, err := store.Open(s.config())
-	for tries := 0; errors.Is(err, store.ErrLocked) && tries < 200; tries++ {
-		time.Sleep(10 * time.Millisecond)
-		files, err = store.Open(s.config())
-	}
-	if err != nil {
+	var files *store.Files
+	if err := retry.Briefly(store.ErrLocked, 200).Do(context.Background(), func() (err error) { files, err = store.Open(s.config()); return err }); err != nil {
 		return err
 	}
 	return errors.Join(use(files), files.Close())

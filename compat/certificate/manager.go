@@ -21,6 +21,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/manager"
@@ -193,8 +194,8 @@ func (c healthClient) Watch(ctx context.Context, options metav1.ListOptions) (wa
 
 // observe calls the metric hooks for what happens after the status before, until ctx ends.
 func (c Config) observe(ctx context.Context, m *manager.Manager, before manager.Status) {
-	for ctx.Err() == nil {
-		changed, now := m.StatusChanged(), m.Status()
+	for range latest.Changes(ctx, m.StatusChanged) {
+		now := m.Status()
 		delete(now.Failures, manager.DamagedStore)
 		for cause, count := range now.Failures {
 			for range count - before.Failures[cause] {
@@ -205,10 +206,6 @@ func (c Config) observe(ctx context.Context, m *manager.Manager, before manager.
 			c.CertificateRotation.Observe(time.Since(before.Certificate.NotBefore).Seconds())
 		}
 		before = now
-		select {
-		case <-changed:
-		case <-ctx.Done():
-		}
 	}
 }
 

@@ -13,15 +13,31 @@ import (
 const longestPath = 8
 
 // Leaf returns a copy of the pair's leaf whose NotBefore and NotAfter are those of [Effective].
-func Leaf(pair *tls.Certificate) *x509.Certificate {
-	var others []*x509.Certificate
-	for _, der := range pair.Certificate[1:] {
-		if cert, err := x509.ParseCertificate(der); err == nil {
-			others = append(others, cert)
+func Leaf(pair *tls.Certificate) *x509.Certificate { return Effective(pair.Leaf, Intermediates(pair)) }
+
+// Intermediates returns the certificates after the leaf that Go can parse. The pair may be nil.
+func Intermediates(pair *tls.Certificate) (all []*x509.Certificate) {
+	for i := 1; pair != nil && i < len(pair.Certificate); i++ {
+		if cert, err := x509.ParseCertificate(pair.Certificate[i]); err == nil {
+			all = append(all, cert)
 		}
 	}
-	return Effective(pair.Leaf, others)
+	return all
 }
+
+// Pool is never nil, so that it cannot stand for the system's roots.
+func Pool(certs []*x509.Certificate) *x509.CertPool {
+	pool := x509.NewCertPool()
+	for _, cert := range certs {
+		pool.AddCert(cert)
+	}
+	return pool
+}
+
+// LastEnd returns the expiry of the longest-lived of at least one certificate.
+func LastEnd(certs []*x509.Certificate) time.Time { return slices.MaxFunc(certs, byEnd).NotAfter }
+
+func byEnd(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }
 
 // Effective returns leaf with its validity cut to that of the intermediates
 // above it, or leaf itself if they cut nothing.
@@ -36,7 +52,7 @@ func Effective(leaf *x509.Certificate, others []*x509.Certificate) *x509.Certifi
 		if len(issuers) == 0 || slices.ContainsFunc(issuers, isRoot) {
 			break
 		}
-		child = slices.MaxFunc(issuers, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
+		child = slices.MaxFunc(issuers, byEnd)
 		notBefore = slices.MaxFunc([]time.Time{notBefore, child.NotBefore}, time.Time.Compare)
 		notAfter = slices.MinFunc([]time.Time{notAfter, child.NotAfter}, time.Time.Compare)
 	}
@@ -68,7 +84,7 @@ func Complete(pair *tls.Certificate, cas []*x509.Certificate, now time.Time) *tl
 		if len(issuers) == 0 {
 			break
 		}
-		child = slices.MaxFunc(issuers, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
+		child = slices.MaxFunc(issuers, byEnd)
 		longer := *pair
 		longer.Certificate = append(slices.Clip(pair.Certificate), child.Raw)
 		pair = &longer
@@ -84,7 +100,7 @@ func FirstToEnd(leaf *x509.Certificate, cas []*x509.Certificate) (first *x509.Ce
 		if len(issuers) == 0 {
 			break
 		}
-		child = slices.MaxFunc(issuers, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
+		child = slices.MaxFunc(issuers, byEnd)
 		if first == nil || child.NotAfter.Before(first.NotAfter) {
 			first = child
 		}

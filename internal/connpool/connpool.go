@@ -77,6 +77,12 @@ func (t *Transport) send(request *http.Request, pick func(*pool) (http.RoundTrip
 	return response, err
 }
 
+// A RoundTripFunc is a function as an [http.RoundTripper].
+type RoundTripFunc func(*http.Request) (*http.Response, error)
+
+// RoundTrip calls f.
+func (f RoundTripFunc) RoundTrip(request *http.Request) (*http.Response, error) { return f(request) }
+
 // Fail is how an [http.RoundTripper] returns an error without sending the request.
 func Fail(request *http.Request, err error) (*http.Response, error) {
 	if request.Body != nil {

@@ -46,3 +46,17 @@ func CheckWritable(dir string) error {
 	}
 	return nil
 }
+
+// IsFull reports whether the folder's owner has no room there for a certificate and its key.
+func IsFull(dir string) bool {
+	const filesOfARotation = 2
+	var room syscall.Statfs_t
+	info, err := os.Stat(dir)
+	if err != nil || syscall.Statfs(dir, &room) != nil {
+		return false
+	}
+	mayUseReserve := info.Sys().(*syscall.Stat_t).Uid == 0
+	noBlocks := room.Bfree < filesOfARotation || !mayUseReserve && room.Bavail < filesOfARotation
+	// A file system without a limit gives zero as its total.
+	return room.Blocks > 0 && noBlocks || room.Files > 0 && room.Ffree < filesOfARotation
+}

@@ -37,12 +37,9 @@ func setMode(*os.File, fs.FileMode) error { return nil }
 
 // rename tries for two seconds, because Windows refuses while a reader holds either file open.
 func rename(from, to string) error {
-	source, err := windows.UTF16PtrFromString(from)
-	if err != nil {
-		return err
-	}
+	source, sourceErr := windows.UTF16PtrFromString(from)
 	target, err := windows.UTF16PtrFromString(to)
-	if err != nil {
+	if err := cmp.Or(sourceErr, err); err != nil {
 		return err
 	}
 	for range 200 {
@@ -63,3 +60,6 @@ func syncFolder(string) error { return nil }
 
 // CheckWritable returns nil, since only a write tells on Windows.
 func CheckWritable(string) error { return nil }
+
+// IsFull returns false, and leaves it to a failed write to tell.
+func IsFull(string) bool { return false }

@@ -77,3 +77,36 @@ func CheckPrefix(prefix string) error {
 	}
 	return nil
 }
+
+// Route returns the folder entries that decide what an absolute path holds: each link
+// on the way, and then the file, or the first entry that is missing.
+func Route(path string) (links []string) {
+	const maxLinks = 40 // Linux's limit for one path.
+	at, ahead := fromRoot(path)
+	for len(ahead) > 0 && len(links) < maxLinks {
+		at, ahead = filepath.Join(at, ahead[0]), ahead[1:]
+		info, err := os.Lstat(at)
+		if err != nil {
+			break
+		}
+		if info.Mode()&fs.ModeSymlink == 0 {
+			continue
+		}
+		target, err := os.Readlink(at)
+		if err != nil {
+			break
+		}
+		links = append(links, at)
+		root, steps := fromRoot(target)
+		at, ahead = filepath.Dir(at), append(steps, ahead...)
+		if filepath.IsAbs(target) {
+			at = root
+		}
+	}
+	return append(links, at)
+}
+
+func fromRoot(path string) (root string, steps []string) {
+	volume := filepath.VolumeName(path)
+	return volume + string(filepath.Separator), strings.Split(filepath.ToSlash(path[len(volume):]), "/")
+}

@@ -4,7 +4,6 @@ package filewatch
 
 import (
 	"context"
-	"io/fs"
 	"iter"
 	"os"
 	"path/filepath"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
 )
 
@@ -139,48 +139,13 @@ func (n *notifier) close() {
 	}
 }
 
-// maxLinks ends a loop of links.
-const maxLinks = 40
-
-// routes returns the folder entries that decide what the paths hold: each link
-// on the way, and then the file, or the first entry that is missing.
 func routes(paths []string) (entries []string) {
 	for _, path := range paths {
 		if absolute, err := filepath.Abs(path); err == nil {
-			entries = append(entries, route(absolute)...)
+			entries = append(entries, disk.Route(absolute)...)
 		}
 	}
 	return entries
-}
-
-func route(path string) (links []string) {
-	at, ahead := fromRoot(path)
-	for len(ahead) > 0 && len(links) < maxLinks {
-		at, ahead = filepath.Join(at, ahead[0]), ahead[1:]
-		info, err := os.Lstat(at)
-		if err != nil {
-			break
-		}
-		if info.Mode()&fs.ModeSymlink == 0 {
-			continue
-		}
-		target, err := os.Readlink(at)
-		if err != nil {
-			break
-		}
-		links = append(links, at)
-		root, steps := fromRoot(target)
-		at, ahead = filepath.Dir(at), append(steps, ahead...)
-		if filepath.IsAbs(target) {
-			at = root
-		}
-	}
-	return append(links, at)
-}
-
-func fromRoot(path string) (root string, steps []string) {
-	volume := filepath.VolumeName(path)
-	return volume + string(filepath.Separator), strings.Split(filepath.ToSlash(path[len(volume):]), "/")
 }
 
 func isRegular(path string) bool {

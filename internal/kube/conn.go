@@ -53,6 +53,12 @@ func (c *Conn) Check() error {
 	return err
 }
 
+// CAs returns the PEM that verifies the API server now. It is empty for the system's roots.
+func (c *Conn) CAs() []byte {
+	target, _ := c.credentials.target()
+	return cmp.Or(target.Config, new(rest.Config)).CAData
+}
+
 // RESTConfig returns a new config whose requests go through c.
 func (c *Conn) RESTConfig() *rest.Config {
 	return &rest.Config{Host: c.origin.String(), Transport: c.client.Transport}
@@ -75,7 +81,7 @@ const patience = 2 * time.Minute
 func (c *Conn) Patient(log func(error)) *Conn {
 	var once sync.Once
 	loop := retry.Loop{If: retry.IsBusy, Log: func(err error) { once.Do(func() { log(err) }) }}
-	return c.through(roundTripper(func(request *http.Request) (response *http.Response, err error) {
+	return c.through(connpool.RoundTripFunc(func(request *http.Request) (response *http.Response, err error) {
 		waiting, cancel := context.WithTimeout(request.Context(), patience)
 		defer cancel()
 		err = loop.Do(waiting, func() (err error) {
@@ -91,10 +97,6 @@ func (c *Conn) Patient(log func(error)) *Conn {
 		return response, err
 	}))
 }
-
-type roundTripper func(*http.Request) (*http.Response, error)
-
-func (f roundTripper) RoundTrip(request *http.Request) (*http.Response, error) { return f(request) }
 
 // Ping reports whether the API server answers. A refusal is an answer.
 func (c *Conn) Ping(ctx context.Context) error {

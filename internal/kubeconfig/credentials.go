@@ -39,7 +39,7 @@ func (f *File) HasToken() bool {
 func (f *File) Token() (token string, err error) {
 	token = f.User.Token
 	if f.User.TokenFile != "" {
-		token, err = readText(f.User.TokenFile)
+		token, err = pemfile.ReadText(f.User.TokenFile)
 	}
 	return strings.TrimSpace(token), err
 }
@@ -64,7 +64,7 @@ func (f *File) WithToken() (*rest.Config, error) {
 	// Like client-go, it sends no token without TLS.
 	if err == nil && f.User.TokenFile != "" && config.BearerToken != "" {
 		config.BearerToken = ""
-		config.Wrap(func(next http.RoundTripper) http.RoundTripper { return tokenReader{f, next} })
+		config.Wrap(f.sendToken)
 	}
 	return config, err
 }
@@ -82,19 +82,13 @@ func (f *File) configFor(user *clientcmdapi.AuthInfo) (*rest.Config, error) {
 	return config, nil
 }
 
-// A tokenReader reads the token file for each request. client-go would send its byte-order mark along.
-type tokenReader struct {
-	file *File
-	next http.RoundTripper
+// sendToken reads the token file for each request. client-go would send its byte-order mark along.
+func (f *File) sendToken(next http.RoundTripper) http.RoundTripper {
+	return connpool.RoundTripFunc(func(request *http.Request) (*http.Response, error) {
+		token, err := f.Token()
+		if err != nil {
+			return connpool.Fail(request, err)
+		}
+		return transport.NewBearerAuthRoundTripper(token, next).RoundTrip(request)
+	})
 }
-
-func (t tokenReader) RoundTrip(request *http.Request) (*http.Response, error) {
-	token, err := t.file.Token()
-	if err != nil {
-		return connpool.Fail(request, err)
-	}
-	return transport.NewBearerAuthRoundTripper(token, t.next).RoundTrip(request)
-}
-
-// WrappedRoundTripper lets client-go reach the transport to close idle connections.
-func (t tokenReader) WrappedRoundTripper() http.RoundTripper { return t.next }

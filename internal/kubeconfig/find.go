@@ -1,9 +1,7 @@
 package kubeconfig
 
 import (
-	"bytes"
 	"cmp"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -58,19 +56,13 @@ func Find(path, context string) (*rest.Config, error) {
 	return config, nil
 }
 
-// restConfig keeps the paths of the files that client-go can read itself, so that it follows them.
 func (f *File) restConfig() (*rest.Config, error) {
 	config, configErr := f.WithToken()
 	pair, err := f.Pair()
 	if err := cmp.Or(configErr, err); err != nil {
 		return nil, err
 	}
-	if data, err := os.ReadFile(f.Cluster.CertificateAuthority); err == nil && bytes.Equal(data, f.CA) {
-		config.CAFile, config.CAData = f.Cluster.CertificateAuthority, nil
-	}
-	if _, unreadable := tls.LoadX509KeyPair(f.User.ClientCertificate, f.User.ClientKey); unreadable == nil {
-		config.CertFile, config.KeyFile = f.User.ClientCertificate, f.User.ClientKey
-	} else if pair != nil {
+	if pair != nil {
 		config.CertData = pemfile.EncodeCertificates(pair.Certificate...)
 		config.KeyData, err = pemfile.EncodeKey(pair.PrivateKey)
 	}

@@ -40,7 +40,7 @@ func Read(path string) (*File, error) {
 }
 
 func load(path string) (*clientcmdapi.Config, error) {
-	text, err := readText(path)
+	text, err := pemfile.ReadText(path)
 	if err != nil {
 		return nil, err
 	}
@@ -50,14 +50,6 @@ func load(path string) (*clientcmdapi.Config, error) {
 	}
 	dir, err := filepath.Abs(filepath.Dir(path))
 	return config, cmp.Or(err, clientcmd.ResolvePaths(clientcmd.GetConfigFileReferences(config), dir))
-}
-
-func readText(path string) (string, error) {
-	data, err := pemfile.ReadFile(path)
-	if err != nil {
-		return "", err
-	}
-	return pemfile.Text(data)
 }
 
 // explain stands in for an error of client-go's parser, which can quote the file.
@@ -97,10 +89,7 @@ func (f *File) readCA() error {
 		return err
 	}
 	contents, err := pemfile.ParseBundle(data)
-	for _, cert := range contents.Certificates {
-		f.CA = append(f.CA, pemfile.EncodeCertificates(cert.Raw)...)
-	}
-	f.LeftOut = contents.LeftOut
+	f.CA, f.LeftOut = pemfile.EncodeBundle(contents.Certificates), contents.LeftOut
 	return err
 }
 

@@ -51,9 +51,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 			write("key", client.Key)
 			write("token", []byte("first\n"))
 			config := testpki.Must(kubeconfig.Find(filepath.Join(dir, "config"), ""))
-			if name == "clean" && (config.CertFile == "" || config.CAFile == "") {
-				t.Error("client-go cannot follow the files")
-			}
+
 			caller := testpki.Must(rest.HTTPClientFor(config))
 			for _, token := range []string{"first", "second"} {
 				write("token", []byte(token+"\n"))

@@ -3,6 +3,8 @@ package latest
 
 import (
 	"context"
+	"iter"
+	"reflect"
 	"sync"
 	"sync/atomic"
 )
@@ -40,16 +42,44 @@ func (v *Value[T]) Changed() <-chan struct{} {
 
 // Wait returns the value as soon as it is not nil.
 func (v *Value[T]) Wait(ctx context.Context) (*T, error) {
-	for {
-		changed := v.Changed()
+	for range Changes(ctx, v.Changed) {
 		if value := v.Load(); value != nil {
 			return value, nil
 		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return nil, ctx.Err()
+	}
+	return nil, ctx.Err()
+}
+
+// Changes yields once, and again after each change that a source announces, until ctx ends.
+// It misses none that comes during the loop's body. A source may return a nil channel.
+func Changes(ctx context.Context, sources ...func() <-chan struct{}) iter.Seq[struct{}] {
+	return func(yield func(struct{}) bool) {
+		for {
+			cases := []reflect.SelectCase{{Dir: reflect.SelectRecv, Chan: reflect.ValueOf(ctx.Done())}}
+			for _, changed := range sources {
+				cases = append(cases, reflect.SelectCase{Dir: reflect.SelectRecv, Chan: reflect.ValueOf(changed())})
+			}
+			if !yield(struct{}{}) {
+				return
+			}
+			if reflect.Select(cases); ctx.Err() != nil {
+				return
+			}
 		}
+	}
+}
+
+// Await waits until done is closed or ctx has ended, and reports whether done is closed.
+func Await(ctx context.Context, done <-chan struct{}) bool {
+	select {
+	case <-done:
+	case <-ctx.Done():
+	}
+	select {
+	case <-done:
+		return true
+	default:
+		return false
 	}
 }
 

@@ -57,3 +57,20 @@ func TestWakeupsMerge(t *testing.T) {
 		t.Error("two calls are not one wake-up")
 	}
 }
+
+func TestChangesMissesNoneAndEndsWithItsContext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var signal latest.Signal
+		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
+		defer cancel()
+		rounds := 0
+		for range latest.Changes(ctx, func() <-chan struct{} { return nil }, signal.Changed) {
+			if rounds++; rounds < 3 {
+				signal.Send()
+			}
+		}
+		if rounds != 3 {
+			t.Errorf("%d rounds after two changes", rounds)
+		}
+	})
+}

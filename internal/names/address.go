@@ -2,6 +2,7 @@
 package names
 
 import (
+	"crypto/x509/pkix"
 	"errors"
 	"net/netip"
 	"strings"
@@ -61,4 +62,15 @@ func Node(text string) string {
 
 func isHostRune(r rune) bool {
 	return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9' || r == '-' || r == '_'
+}
+
+// NodeUser, followed by a Node's name, is that node's user and the common name of its certificates.
+const NodeUser = "system:node:"
+
+// NodeOf returns the node that a subject names, or "".
+func NodeOf(subject pkix.Name) string {
+	if name, isNode := strings.CutPrefix(subject.CommonName, NodeUser); isNode {
+		return name
+	}
+	return ""
 }

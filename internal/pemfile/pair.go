@@ -186,3 +186,11 @@ func EncodeCertificates(ders ...[]byte) []byte {
 	}
 	return text
 }
+
+// EncodeBundle is [EncodeCertificates] for parsed ones.
+func EncodeBundle(certs []*x509.Certificate) (text []byte) {
+	for _, cert := range certs {
+		text = append(text, EncodeCertificates(cert.Raw)...)
+	}
+	return text
+}

@@ -36,6 +36,15 @@ func ReadFile(path string) ([]byte, error) {
 	return data, err
 }
 
+// ReadText is [ReadFile], and then [Text].
+func ReadText(path string) (string, error) {
+	data, err := ReadFile(path)
+	if err != nil {
+		return "", err
+	}
+	return Text(data)
+}
+
 // A FormatError says that the content is at fault, and not the disk.
 type FormatError struct {
 	message string

@@ -18,8 +18,7 @@ import (
 const (
 	// Namespace holds the pins, the revocations and the hosts' shared credential.
 	Namespace = "certrotor-hosts"
-	// NodeUser, followed by a Node's name, is that node's user.
-	NodeUser = "system:node:"
+
 	// Label marks a pin. Its value is the format's version.
 	Label = "certrotor.io/pin"
 

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	certv1 "k8s.io/api/certificates/v1"
+
+	"github.com/certrotor/certrotor/internal/names"
 )
 
 // The annotations of a pin that hold its [Record].
@@ -103,7 +105,7 @@ func Issued(request *certv1.CertificateSigningRequest) (issued Issuance, ok bool
 	issued.ID, issued.Requested = fmt.Sprintf("X509SHA256=%x", sha256.Sum256(leaf.Raw)), request.CreationTimestamp.Time
 	issued.resourceVersion, _ = strconv.ParseUint(request.ResourceVersion, 10, 64)
 	issued.CSR, issued.Expires, issued.Parent = request.Name, leaf.NotAfter, Presented(request)
-	issued.Host, ok = strings.CutPrefix(leaf.Subject.CommonName, NodeUser)
+	issued.Host, ok = strings.CutPrefix(leaf.Subject.CommonName, names.NodeUser)
 	return issued, ok
 }
 

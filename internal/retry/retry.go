@@ -37,6 +37,12 @@ func OnConflict() Loop {
 	return Loop{Backoff: jitter.Backoff{Min: 10 * time.Millisecond, Max: time.Second}, If: apierrors.IsConflict, Tries: 8}
 }
 
+// Briefly repeats a call every 10 ms while it fails with passing, as for a lock.
+func Briefly(passing error, tries int) Loop {
+	const pause = 10 * time.Millisecond
+	return Loop{Backoff: jitter.Backoff{Min: pause, Max: pause}, If: func(err error) bool { return errors.Is(err, passing) }, Tries: tries}
+}
+
 // Do returns the result of the last call of try. It gives up when ctx ends, and
 // does not start a wait that would outlast ctx's deadline.
 func (l Loop) Do(ctx context.Context, try func() error) error {

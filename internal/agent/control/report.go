@@ -2,9 +2,9 @@ package control
 
 import (
 	"bytes"
+	"context"
 	"crypto/x509"
 	"encoding/json"
-	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -16,6 +16,7 @@ import (
 	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
@@ -137,7 +138,8 @@ func (r *Reporter) Write(report Report) {
 	if r.written == nil {
 		_ = disk.MkdirAll(r.files.Dir)
 	}
-	if err := r.hold(); err != nil {
+	// A reader has the lock for a moment only.
+	if err := retry.Briefly(disk.ErrLocked, 10).Do(context.Background(), r.alive.Hold); err != nil {
 		return
 	}
 	if r.written == nil {
@@ -158,16 +160,6 @@ func (r *Reporter) Write(report Report) {
 	if err == nil {
 		r.written = undated
 	}
-}
-
-// hold waits out a reader, which has the lock for a moment only.
-func (r *Reporter) hold() error {
-	err := r.alive.Hold()
-	for try := 0; try < 10 && errors.Is(err, disk.ErrLocked); try++ {
-		time.Sleep(10 * time.Millisecond)
-		err = r.alive.Hold()
-	}
-	return err
 }
 
 // Close leaves the last report in place.

@@ -16,6 +16,7 @@ import (
 
 	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/disk"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/retry"
 )
@@ -38,10 +39,7 @@ func (d *Delivery) keepHooked(ctx context.Context) {
 		if pair := d.written.Load(); pair != nil {
 			d.setHooked(hookResult{pair: pair, err: d.runHooks(ctx, pair, changed)})
 		}
-		select {
-		case <-ctx.Done():
-		case <-changed:
-		}
+		latest.Await(ctx, changed)
 	}
 }
 

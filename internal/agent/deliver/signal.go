@@ -3,7 +3,6 @@
 package deliver
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
@@ -104,43 +104,28 @@ func readPIDFile(path string) (pidFile, error) {
 		return pidFile{}, fmt.Errorf("%s does not start with a process ID", path)
 	}
 	stat := info.Sys().(*syscall.Stat_t)
-	owners, err := linkOwners(path)
+	owners, err := ownersOf(path)
 	return pidFile{
 		pid: int(pid), written: info.ModTime(), mode: info.Mode(), group: stat.Gid,
 		owners: append(owners, stat.Uid), hardLinked: stat.Nlink > 1,
 	}, err
 }
 
-// linkOwners returns the owners of the symbolic links that path leads through.
-func linkOwners(path string) (owners []uint32, err error) {
-	resolved, rest := ".", strings.Split(path, "/")
-	if filepath.IsAbs(path) {
-		resolved = "/"
+// ownersOf returns those of the file, and of the symbolic links that path leads through.
+func ownersOf(path string) (owners []uint32, err error) {
+	if !filepath.IsAbs(path) {
+		dir, _ := unix.Getwd()
+		path = dir + "/" + path // Cleaning it would take a ".." before the link that it follows.
 	}
-	for len(rest) > 0 {
-		next := filepath.Join(resolved, rest[0])
-		info, err := os.Lstat(next)
+	for _, entry := range disk.Route(path) {
+		info, err := os.Lstat(entry)
 		if err != nil {
 			return nil, err
 		}
-		if rest = rest[1:]; info.Mode().Type() != fs.ModeSymlink {
-			resolved = next
-			continue
-		}
-		target, err := os.Readlink(next)
-		if err != nil || len(owners) == maxLinks {
-			return nil, cmp.Or(err, error(syscall.ELOOP))
-		}
-		if filepath.IsAbs(target) {
-			resolved = "/"
-		}
-		owners, rest = append(owners, info.Sys().(*syscall.Stat_t).Uid), append(strings.Split(target, "/"), rest...)
+		owners = append(owners, info.Sys().(*syscall.Stat_t).Uid)
 	}
 	return owners, nil
 }
-
-// maxLinks is Linux's limit for one path.
-const maxLinks = 40
 
 // slack covers file systems that keep whole seconds.
 const slack = 1500 * time.Millisecond

@@ -82,11 +82,7 @@ func (c *connections) track(conn net.Conn, state http.ConnState) {
 	}
 	switch state {
 	case http.StateNew:
-		for {
-			admitted := c.admit(conn)
-			if admitted {
-				return
-			}
+		for !c.admit(conn) {
 			time.Sleep(5 * time.Millisecond)
 		}
 	case http.StateClosed, http.StateHijacked:

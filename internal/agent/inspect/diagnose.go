@@ -1,6 +1,7 @@
 package inspect
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -16,6 +17,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/hostkey"
+	"github.com/certrotor/certrotor/internal/connpool"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 )
@@ -40,9 +42,17 @@ const (
 
 // Diagnose asks the cluster why f is not Valid. It costs one API request, or one list for a kubelet.
 func (f *Finding) Diagnose(ctx context.Context, config *rest.Config) error {
-	clock := new(serverClock)
+	var ahead time.Duration
 	config = rest.CopyConfig(config)
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper { clock.next = next; return clock })
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
+		return connpool.RoundTripFunc(func(request *http.Request) (*http.Response, error) {
+			response, err := next.RoundTrip(request)
+			if date, err := http.ParseTime(cmp.Or(response, new(http.Response)).Header.Get("Date")); err == nil {
+				ahead = time.Until(date)
+			}
+			return response, err
+		})
+	})
 	conn, err := kube.Connect(config)
 	if err != nil {
 		return err
@@ -64,7 +74,7 @@ func (f *Finding) Diagnose(ctx context.Context, config *rest.Config) error {
 		_, err = requests.List(ctx, metav1.ListOptions{Limit: 1})
 	}
 	switch {
-	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), anonymous) && config.CertFile != "",
+	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), anonymous) && (config.CertFile != "" || len(config.CertData) > 0),
 		f.Agent != nil && f.Agent.Forbidden && strings.Contains(f.Agent.Summary, anonymous):
 		f.Diagnoses = append(f.Diagnoses, Diagnosis{"certificate_dropped", "the client certificate does not reach the API server, which takes this host for " + anonymous,
 			"a proxy or load balancer ends TLS on the way; have it pass TCP through, or name the API server itself in the kubeconfig"})
@@ -82,28 +92,12 @@ func (f *Finding) Diagnose(ctx context.Context, config *rest.Config) error {
 		}
 		f.Diagnoses = append(f.Diagnoses, diagnosis)
 	}
-	if skew := clock.ahead.Round(time.Second); skew > notableSkew {
+	if skew := ahead.Round(time.Second); skew > notableSkew {
 		f.Diagnoses = append(f.Diagnoses, Diagnosis{"clock_skew", fmt.Sprintf("this host's clock is %v behind the API server's", skew), clockCure})
 	} else if skew < -notableSkew {
 		f.Diagnoses = append(f.Diagnoses, Diagnosis{"clock_skew", fmt.Sprintf("this host's clock is %v ahead of the API server's", -skew), clockCure})
 	}
 	return nil
-}
-
-// A serverClock reads the Date of a reply.
-type serverClock struct {
-	next  http.RoundTripper
-	ahead time.Duration
-}
-
-func (c *serverClock) RoundTrip(request *http.Request) (*http.Response, error) {
-	response, err := c.next.RoundTrip(request)
-	if err == nil {
-		if date, err := http.ParseTime(response.Header.Get("Date")); err == nil {
-			c.ahead = time.Until(date)
-		}
-	}
-	return response, err
 }
 
 func ofError(err error) Diagnosis {

@@ -187,7 +187,7 @@ func (f *Finding) judgeDisk(dir string) {
 	if err := disk.CheckWritable(dir); errors.Is(err, syscall.EROFS) && f.agentRuns() {
 		f.flag(Attention, "the next certificate cannot be stored: "+err.Error())
 	}
-	if diskIsFull(dir) {
+	if disk.IsFull(dir) {
 		f.flag(Attention, "the disk of "+dir+" is full (no space left on device), so no new certificate can be stored")
 	}
 }

@@ -112,7 +112,6 @@ func (k *Kubelet) readDropIns(dir string) {
 
 // read keeps the settings that the file does not have.
 func (k *Kubelet) read(path string) {
-	data, _ := pemfile.ReadFile(path)
-	text, _ := pemfile.Text(data)
+	text, _ := pemfile.ReadText(path)
 	_ = yaml.Unmarshal([]byte(text), k)
 }

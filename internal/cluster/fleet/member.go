@@ -60,7 +60,7 @@ type Member struct {
 	atStart  map[string]string
 	progress latest.Value[progress]
 	polled   latest.Value[polled]
-	changed  latest.Value[time.Time]
+	changed  latest.Signal
 	// reporter is nil without Report.
 	reporter *reporter
 }
@@ -94,8 +94,7 @@ func (m *Member) Run(ctx context.Context) error {
 }
 
 func (m *Member) offerCAs(ctx context.Context) error {
-	for ctx.Err() == nil {
-		changed := m.CAs.Changed()
+	for range latest.Changes(ctx, m.CAs.Changed) {
 		if bundle := m.CAs.Bundle(); bundle != nil {
 			if m.OnCAs != nil {
 				m.OnCAs(bundle)
@@ -103,11 +102,7 @@ func (m *Member) offerCAs(ctx context.Context) error {
 			if err := m.Node.SetCAs(bundle); err != nil {
 				return err
 			}
-			m.noteChange()
-		}
-		select {
-		case <-ctx.Done():
-		case <-changed:
+			m.changed.Send()
 		}
 	}
 	return nil
@@ -115,8 +110,6 @@ func (m *Member) offerCAs(ctx context.Context) error {
 
 // Changed returns a channel that is closed when [Member.Unfinished] or [Member.CAErr] may next have changed.
 func (m *Member) Changed() <-chan struct{} { return m.changed.Changed() }
-
-func (m *Member) noteChange() { m.changed.Store(new(time.Now())) }
 
 // polled is what no channel announces: the kubelet's file, and the faults of the CAs' sources.
 type polled struct{ kubeletPEM, caErr string }
@@ -126,7 +119,7 @@ func (m *Member) poll(ctx context.Context) {
 	for wallclock.Sleep(ctx, pollPeriod) {
 		if now := (polled{m.readKubelet(), fmt.Sprint(m.CAErr())}); now != *m.polled.Load() {
 			m.polled.Store(&now)
-			m.noteChange()
+			m.changed.Send()
 		}
 	}
 }
@@ -147,9 +140,7 @@ func (m *Member) readKubelet() (chainPEM string) {
 	if _, prefix := m.kubelets(); m.Report && prefix != "" {
 		data, _ := pemfile.ReadFile(store.Config{Dir: m.Dir, Prefix: prefix}.CurrentPath())
 		contents, _ := pemfile.ParseBundle(data)
-		for _, cert := range contents.Certificates {
-			chainPEM += string(pemfile.EncodeCertificates(cert.Raw))
-		}
+		chainPEM = string(pemfile.EncodeBundle(contents.Certificates))
 	}
 	return chainPEM
 }
@@ -294,7 +285,7 @@ func (m *Member) followRenewRequests(ctx context.Context) {
 			asked[Client] = true
 			m.Node.Client().Renew()
 		}
-		m.noteChange()
+		m.changed.Send()
 		select {
 		case <-ctx.Done():
 		case <-nodeChanged:

@@ -9,13 +9,14 @@ import (
 	"fmt"
 	"net"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/internal/chain"
+	"github.com/certrotor/certrotor/internal/names"
+	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
 const (
@@ -63,7 +64,8 @@ func (n Node) needsProbe() bool {
 func (v *View) Probe(ctx context.Context, cas CAs) {
 	ctx, cancel := context.WithTimeout(ctx, probeRound)
 	defer cancel()
-	cas = slices.Concat(cas, v.kubeconfigCAs)
+	trusted, _ := pemfile.ParseBundle(v.conn.CAs())
+	cas = slices.Concat(cas, trusted.Certificates)
 	nodes, _ := v.Nodes()
 	v.mu.Lock()
 	results := make(map[string]probeResult, len(nodes))
@@ -123,18 +125,12 @@ func (n Node) probe(ctx context.Context, cas CAs) (*Certificate, error) {
 func (n Node) verify(served []*x509.Certificate, cas CAs) error {
 	leaf := served[0]
 	options := x509.VerifyOptions{
-		Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool(), CurrentTime: earliest(time.Now(), chain.Effective(leaf, served[1:]).NotAfter),
-	}
-	for _, ca := range cas {
-		options.Roots.AddCert(ca)
-	}
-	for _, intermediate := range served[1:] {
-		options.Intermediates.AddCert(intermediate)
+		Roots: chain.Pool(cas), Intermediates: chain.Pool(served[1:]), CurrentTime: earliest(time.Now(), chain.Effective(leaf, served[1:]).NotAfter),
 	}
 	if _, err := leaf.Verify(options); err != nil {
 		return fmt.Errorf("it does not verify under the CAs of the kubeconfig or of a gate: %w", err)
 	}
-	if other, isNode := strings.CutPrefix(leaf.Subject.CommonName, "system:node:"); isNode && other != n.Name {
+	if other := names.NodeOf(leaf.Subject); other != "" && other != n.Name {
 		return fmt.Errorf("it belongs to the node %q", other)
 	}
 	if !slices.ContainsFunc(n.kubelet.names, func(name string) bool { return leaf.VerifyHostname(name) == nil }) {

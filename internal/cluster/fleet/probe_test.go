@@ -15,6 +15,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/certrotor/certrotor/fake"
@@ -39,7 +40,7 @@ func probed(t *testing.T, ports map[string]net.Listener, reports map[string]stri
 	}
 	server := cluster.Serve(listen(t))
 	t.Cleanup(server.Close)
-	view := testpki.Must(fleet.NewView(testpki.Must(clientcmd.RESTConfigFromKubeConfig(server.AdminKubeconfig())), ""))
+	view := testpki.Must(fleet.NewView(func() (*rest.Config, error) { return clientcmd.RESTConfigFromKubeConfig(server.AdminKubeconfig()) }, ""))
 	testrun.Start(t, func(ctx context.Context) error { view.Follow(ctx, func() bool { return true }); return nil })
 	testrun.Await(t, "the Nodes", func() bool { return view.Err() == nil })
 	return view

@@ -27,6 +27,7 @@ import (
 	"k8s.io/client-go/util/flowcontrol"
 
 	"github.com/certrotor/certrotor/health"
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
@@ -183,7 +184,7 @@ func (r *reporter) redraft() *draft {
 	}
 	d.text = r.report(d.conditions).encode()
 	if previous := r.draft.Swap(d); previous == nil || previous.text != d.text {
-		r.noteChange()
+		r.changed.Send()
 	}
 	return d
 }
@@ -393,13 +394,5 @@ func issuerKeysOf(leaf *x509.Certificate, pair *tls.Certificate, cas CAs) []stri
 	if leaf == nil {
 		return nil
 	}
-	known := slices.Clone(cas)
-	if pair != nil {
-		for _, der := range pair.Certificate[1:] {
-			if intermediate, err := x509.ParseCertificate(der); err == nil {
-				known = append(known, intermediate)
-			}
-		}
-	}
-	return issuerKeys(leaf, known)
+	return issuerKeys(leaf, slices.Concat(cas, chain.Intermediates(pair)))
 }

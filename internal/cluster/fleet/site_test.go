@@ -16,6 +16,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/certrotor/certrotor/fake"
@@ -78,7 +79,7 @@ func onSite(t *testing.T, size int, test func(s *site)) {
 		s.source.Store(new(s.CABundle()))
 		config := testpki.Must(clientcmd.RESTConfigFromKubeConfig(s.server.AdminKubeconfig()))
 		config.Dial, config.Insecure, config.CAData = s.server.Dial, true, nil
-		s.view = testpki.Must(fleet.NewView(config, ""))
+		s.view = testpki.Must(fleet.NewView(func() (*rest.Config, error) { return config, nil }, ""))
 		testrun.Start(t, func(ctx context.Context) error { s.view.Follow(ctx, func() bool { return true }); return nil })
 		for range size {
 			s.addHost().boot()

@@ -3,9 +3,7 @@ package fleet
 import (
 	"cmp"
 	"context"
-	"crypto/x509"
 	"encoding/json"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"slices"
@@ -24,7 +22,6 @@ import (
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/latest"
-	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
 // annotate asks for only the Node's metadata in the answer: the rest is most of its size.
@@ -40,9 +37,8 @@ func annotate(ctx context.Context, conn *kube.Conn, name, key, value string) err
 type View struct {
 	conn     *kube.Conn
 	selector string
-	// kubeconfigCAs are those that verify the API server.
-	kubeconfigCAs CAs
-	changed       latest.Value[time.Time]
+
+	changed latest.Signal
 
 	mu    sync.Mutex
 	nodes map[string]Node
@@ -52,21 +48,16 @@ type View struct {
 	probes map[string]probeResult
 }
 
-// NewView takes a label selector, which may be empty. It sends nothing.
-func NewView(config *rest.Config, selector string) (*View, error) {
+// NewView takes a label selector, which may be empty. It sends nothing, and calls credentials as [kube.Open] does.
+func NewView(credentials func() (*rest.Config, error), selector string) (*View, error) {
 	if _, err := labels.Parse(selector); err != nil {
 		return nil, fmt.Errorf("the selector: %w", err)
 	}
-	conn, err := kube.Connect(config)
+	conn, err := kube.Open(credentials)
 	if err != nil {
 		return nil, err
 	}
-	bundle := config.CAData
-	if len(bundle) == 0 {
-		bundle, _ = pemfile.ReadFile(config.CAFile)
-	}
-	contents, _ := pemfile.ParseBundle(bundle)
-	return &View{conn: conn, selector: selector, kubeconfigCAs: contents.Certificates, err: errors.New("the Nodes have not been listed yet")}, nil
+	return &View{conn: conn, selector: selector, err: errors.New("the Nodes have not been listed yet")}, nil
 }
 
 // Changed returns a channel that is closed when the Nodes or [View.Err] may next have changed.
@@ -92,12 +83,9 @@ func (v *View) Follow(ctx context.Context, goOn func() bool) {
 			delete(filling, event.Object.Name)
 		}
 		v.mu.Unlock()
-		v.changed.Store(new(time.Now()))
-		if err != nil || event.Kind == listwatch.Listed {
-			more := goOn()
-			if !more {
-				return
-			}
+		v.changed.Send()
+		if (err != nil || event.Kind == listwatch.Listed) && !goOn() {
+			return
 		}
 	}
 }
@@ -197,20 +185,11 @@ func (v *View) latestCSRs(ctx context.Context, signer string, nodes map[string]N
 	}
 	latest := map[string]CSR{}
 	return latest, kube.CSRs().On(v.conn, "").Stream("spec.signerName="+signer).Each(ctx, func(object *certv1.CertificateSigningRequest) {
-		n, selected := nodes[subjectNode(object)]
+		n, selected := nodes[csrobject.SubjectNode(object)]
 		if old, next := latest[n.Name], readCSR(object); selected && (n.reports(next) || !n.reports(old) && next.follows(old)) {
 			latest[n.Name] = next
 		}
 	})
-}
-
-func subjectNode(request *certv1.CertificateSigningRequest) string {
-	if block, _ := pem.Decode(request.Spec.Request); block != nil {
-		if parsed, err := x509.ParseCertificateRequest(block.Bytes); err == nil {
-			return strings.TrimPrefix(parsed.Subject.CommonName, "system:node:")
-		}
-	}
-	return ""
 }
 
 func readCSR(object *certv1.CertificateSigningRequest) CSR {

@@ -18,6 +18,7 @@ import (
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/latest"
+	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pin"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
@@ -48,9 +49,9 @@ const revocationRules = `
   matchConstraints:
     resourceRules: [{apiGroups: ["*"], apiVersions: ["*"], operations: ["*"], resources: ["*/*"]}]
   matchConditions:
-  - {name: node, expression: "request.userInfo.username.startsWith('` + pin.NodeUser + `')"}
+  - {name: node, expression: "request.userInfo.username.startsWith('` + names.NodeUser + `')"}
   variables:
-  - {name: host, expression: "request.userInfo.username.substring(size('` + pin.NodeUser + `'))"}
+  - {name: host, expression: "request.userInfo.username.substring(size('` + names.NodeUser + `'))"}
   - name: isSuccessor
     expression: >-
       request.userInfo.?extra[?'` + pin.CredentialID + `'].orValue([]).exists(id,
@@ -114,7 +115,7 @@ func isOvertaken(err error) bool { return apierrors.IsConflict(err) || apierrors
 
 // await returns once a node's writes are refused with message, or are no longer refused if that is empty.
 func (a admission) await(ctx context.Context, host, message string) error {
-	nodes := kube.Nodes().On(a.conn.As(pin.NodeUser+host, "system:nodes"), "")
+	nodes := kube.Nodes().On(a.conn.As(names.NodeUser+host, "system:nodes"), "")
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
 	answer := "it did not answer"

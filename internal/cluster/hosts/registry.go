@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/crypto/ssh"
@@ -101,13 +100,8 @@ func (r *Registry) putRequest(object *certv1.CertificateSigningRequest) {
 
 // clientOf returns the node whose client certificate a CSR asks for, or "".
 func clientOf(object *certv1.CertificateSigningRequest) string {
-	if object.Spec.SignerName != certv1.KubeAPIServerClientKubeletSignerName {
-		return ""
-	}
-	if request, _ := csrobject.Parse(object.Spec.Request); request != nil {
-		if host, isNode := strings.CutPrefix(request.Subject.CommonName, pin.NodeUser); isNode && isName(host) {
-			return host
-		}
+	if host := csrobject.SubjectNode(object); object.Spec.SignerName == certv1.KubeAPIServerClientKubeletSignerName && isName(host) {
+		return host
 	}
 	return ""
 }

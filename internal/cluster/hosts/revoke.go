@@ -19,6 +19,7 @@ import (
 
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
+	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pin"
 	"github.com/certrotor/certrotor/internal/retry"
 )
@@ -158,7 +159,7 @@ func (r *Registry) unpin(ctx context.Context, host string) error {
 // any CSR for a free name, and trusts that admission has seen who filed one, so the old CSRs go first.
 func (r *Registry) free(ctx context.Context, host string) error {
 	err := r.deleteCSRs(ctx, host, func(object *certv1.CertificateSigningRequest) bool {
-		return object.Spec.Username == pin.NodeUser+host || csrobject.IsDecided(object)
+		return object.Spec.Username == names.NodeUser+host || csrobject.IsDecided(object)
 	})
 	if err != nil {
 		return err
@@ -176,13 +177,13 @@ func (r *Registry) free(ctx context.Context, host string) error {
 
 // deleteCSRs deletes, of the CSRs that host filed or that are for its client certificate, those that match.
 func (r *Registry) deleteCSRs(ctx context.Context, host string, matches func(*certv1.CertificateSigningRequest) bool) error {
-	var names []string
+	var matching []string
 	err := r.requests.Stream("").Each(ctx, func(object *certv1.CertificateSigningRequest) {
-		if matches(object) && (object.Spec.Username == pin.NodeUser+host || clientOf(object) == host) {
-			names = append(names, object.Name)
+		if matches(object) && (object.Spec.Username == names.NodeUser+host || clientOf(object) == host) {
+			matching = append(matching, object.Name)
 		}
 	})
-	for _, name := range names {
+	for _, name := range matching {
 		err = cmp.Or(err, unlessNotFound(r.requests.Delete(ctx, name, metav1.DeleteOptions{})))
 	}
 	if err != nil {

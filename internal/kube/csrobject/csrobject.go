@@ -13,6 +13,8 @@ import (
 
 	certv1 "k8s.io/api/certificates/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/certrotor/certrotor/internal/names"
 )
 
 // Parse returns the PKCS #10 request in spec.request, with its signature checked.
@@ -119,3 +121,13 @@ func LifetimeLimit(reason, message string) time.Duration {
 // RawName starts an entry in a template's names that stands for a raw subject or
 // an extra extension. It tells one template from another, and is in no certificate.
 const RawName = "DER:"
+
+// SubjectNode returns the node that a CSR's subject names, or "". It does not check the signature.
+func SubjectNode(request *certv1.CertificateSigningRequest) string {
+	if block, _ := pem.Decode(request.Spec.Request); block != nil {
+		if parsed, err := x509.ParseCertificateRequest(block.Bytes); err == nil {
+			return names.NodeOf(parsed.Subject)
+		}
+	}
+	return ""
+}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
@@ -46,18 +47,12 @@ func Parse(data []byte) (*Bundle, error) {
 }
 
 func of(certs []*x509.Certificate, leftOut error) *Bundle {
-	b, seen := &Bundle{LeftOut: leftOut}, map[string]bool{}
-	for _, cert := range certs {
-		if !seen[string(cert.Raw)] {
-			seen[string(cert.Raw)] = true
-			b.CAs = append(b.CAs, cert)
-			b.Text = append(b.Text, pemfile.EncodeCertificates(cert.Raw)...)
-		}
-		if cert.NotAfter.After(b.NotAfter) {
-			b.NotAfter = cert.NotAfter
-		}
-	}
-	return b
+	seen := map[string]bool{}
+	certs = slices.DeleteFunc(slices.Clone(certs), func(cert *x509.Certificate) (repeated bool) {
+		repeated, seen[string(cert.Raw)] = seen[string(cert.Raw)], true
+		return repeated
+	})
+	return &Bundle{CAs: certs, Text: pemfile.EncodeBundle(certs), NotAfter: chain.LastEnd(certs), LeftOut: leftOut}
 }
 
 // Merge keeps the order of the parts, and a single part as it is.

@@ -43,7 +43,7 @@ func (f sshFiles) clientConfig(at location) (*ssh.ClientConfig, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the SSH key: %w", err)
 	}
-	text, err := readText(f.knownHosts)
+	text, err := pemfile.ReadText(f.knownHosts)
 	if err != nil {
 		return nil, fmt.Errorf("the known_hosts file: %w", err)
 	}
@@ -54,16 +54,8 @@ func (f sshFiles) clientConfig(at location) (*ssh.ClientConfig, error) {
 	}, nil
 }
 
-func readText(path string) (string, error) {
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return "", err
-	}
-	return pemfile.Text(data)
-}
-
 func (f sshFiles) signer() (ssh.Signer, error) {
-	text, err := readText(f.key)
+	text, err := pemfile.ReadText(f.key)
 	if err != nil {
 		return nil, err
 	}
