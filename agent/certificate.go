@@ -2,18 +2,29 @@ package agent
 
 import (
 	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
 	"errors"
 	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/health"
+	"github.com/certrotor/certrotor/internal/agent/control"
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/manager"
+	"github.com/certrotor/certrotor/metrics"
 	"github.com/certrotor/certrotor/store"
 	"github.com/certrotor/certrotor/store/secret"
 )
@@ -111,4 +122,145 @@ func (c Certificate) openStore(in *instance, conn *kube.Conn) (manager.Store, er
 	}
 	in.add(&part{close: func() { _ = files.Close() }})
 	return files, nil
+}
+
+const (
+	// caNotice leaves time for a rollover.
+	caNotice = 90 * 24 * time.Hour
+	// awaitingAnswer is the reason of a certificate whose CSR the cluster has.
+	awaitingAnswer = "AwaitingAnswer"
+)
+
+// A certificate is one that a manager of this Agent keeps.
+type certificate struct {
+	agent   *Agent
+	name    string
+	manager *manager.Manager
+	window  jitter.Window
+	// files is where the commands status and renew find it, and also its store unless it has a secret.
+	files  store.Config
+	secret types.NamespacedName
+
+	// writable and warned are the results of the latest check.
+	writable atomic.Pointer[health.Condition]
+	warned   health.Conditions
+}
+
+// keep adds a certificate whose manager another part runs.
+func (in *instance) keep(c *certificate) {
+	c.agent, in.certificates = in.agent, append(in.certificates, c)
+	p := &part{
+		conditions: c.conditions, changed: c.manager.StatusChanged, close: c.awaitSignature,
+		collector: func(string) prometheus.Collector { return metrics.Certificate(c.name, c.manager.Status) },
+	}
+	if c.files.Dir != in.agent.dir {
+		p.run = c.pollRenewRequests
+	}
+	in.add(p)
+}
+
+func (c *certificate) conditions() health.Conditions {
+	s, pair := c.manager.Status(), c.manager.Current()
+	key := health.Check(health.KeyUsable, health.Readiness, "CannotSign", wrap("the key cannot sign", s.KeyErr))
+	if s.KeyUnchecked && pair != nil {
+		key = health.Await(health.KeyUsable, health.Readiness, "Unchecked", errors.New("the key has not been tried yet"))
+	}
+	stored := health.Check(health.Stored, health.Completion, "StoreFailed", s.StoreErr)
+	stored.Final = errors.Is(s.StoreErr, store.ErrForeign)
+	stored.Passing = s.StoreErr != nil && c.secret.Name != "" && !stored.Final
+	all := health.Conditions{key, stored}
+	if pair == nil {
+		valid := health.Await(health.Valid, health.Readiness, progress(s), fmt.Errorf("no %s certificate: %s", c.name, s))
+		valid.Final = stored.Final
+		all = append(all, valid)
+	} else {
+		all = append(all, health.Check(health.Valid, health.Readiness, "", nil), c.current(s, pair), c.issuerValid(s, pair))
+	}
+	if writable := c.writable.Load(); writable != nil {
+		all = append(all, *writable)
+	}
+	for i := range all {
+		all[i].Certificate = c.name
+	}
+	return all
+}
+
+func wrap(what string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", what, err)
+}
+
+func progress(s manager.Status) (reason string) {
+	if s.State == manager.Requesting && s.Stage != "" {
+		return awaitingAnswer
+	}
+	return "Renewing"
+}
+
+// current holds up only the freshness of a certificate that is right, but due.
+func (c *certificate) current(s manager.Status, pair *tls.Certificate) health.Condition {
+	var err error
+	if cas := c.agent.followedCAs.Load(); s.State != manager.Idle {
+		err = fmt.Errorf("%s: %s", c.files.Prefix, s)
+	} else if cas != nil && chain.Complete(pair, *cas, time.Now()) != pair {
+		err = fmt.Errorf("%s: its chain lacks an intermediate", c.files.Prefix)
+	}
+	if s.Reason == "" || s.Reason == manager.Due || s.Reason == manager.Resumed {
+		return health.Await(health.Current, health.Freshness, progress(s), err)
+	}
+	return health.Await(health.Current, health.Completion, progress(s), err)
+}
+
+// issuerValid names a CA that ends within caNotice, and has cut the certificate short or is in the last fifth of its life.
+// Without that CA at hand, a renewal that gained no time gives it away.
+func (c *certificate) issuerValid(s manager.Status, pair *tls.Certificate) health.Condition {
+	cas := slices.Concat(*cmp.Or(c.agent.trustedCAs.Load(), new([]*x509.Certificate)), chain.Intermediates(pair))
+	var subject pkix.Name
+	var end time.Time
+	if ca := chain.FirstToEnd(pair.Leaf, cas); ca != nil && (!ca.NotAfter.After(pair.Leaf.NotAfter) || time.Until(ca.NotAfter) < ca.NotAfter.Sub(ca.NotBefore)/5) {
+		subject, end = ca.Subject, ca.NotAfter
+	} else if s.GainedNoTime {
+		subject, end = pair.Leaf.Issuer, pair.Leaf.NotAfter
+	}
+	if end.IsZero() || time.Until(end) > caNotice {
+		return health.Check(health.IssuerValid, health.Attention, "", nil)
+	}
+	condition := health.Check(health.IssuerValid, health.Attention, "CAExpiring",
+		fmt.Errorf("the CA %q ends at %s, and no renewal lasts beyond that", subject, end.UTC().Format(time.RFC3339)))
+	condition.Remedy = "renew or replace that CA"
+	return condition
+}
+
+// check does the I/O that a condition needs, and logs those that only ask for attention, which nothing else does.
+func (c *certificate) check() {
+	if c.secret.Name == "" {
+		c.writable.Store(new(health.Check(health.Writable, health.Attention, "NotWritable", wrap("the next certificate cannot be stored", disk.CheckWritable(c.files.Dir)))))
+	}
+	before := c.warned
+	c.warned = slices.DeleteFunc(c.conditions().Unmet(health.Attention), func(condition health.Condition) bool { return condition.Blocks != health.Attention })
+	for _, condition := range c.warned {
+		if !slices.Contains(before, condition) {
+			c.agent.log.Warn("the certificate needs attention", "certificate", c.name, "error", condition.String())
+		}
+	}
+}
+
+// awaitSignature lets a cancelled handshake finish with its device. An exit in the middle would leave a TPM's handle loaded.
+func (c *certificate) awaitSignature() {
+	if pair := c.manager.Current(); pair != nil && c.manager.Status().KeyErr == nil {
+		_ = keys.Check(pair.PrivateKey)
+	}
+}
+
+func (c *certificate) source() source {
+	from := source{name: c.name, pair: c.manager, keys: c.files.Keys}
+	if c.files.Dir != "" {
+		from.marker = control.DeliveredPath(c.files)
+	}
+	if c.secret.Name == "" {
+		from.certFile, from.keyFile = c.files.CurrentPath(), c.files.CurrentPath()
+	}
+	return from
 }

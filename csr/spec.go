@@ -1,18 +1,27 @@
 package csr
 
 import (
+	"bytes"
+	"cmp"
 	"crypto"
 	"crypto/ecdsa"
 	"crypto/ed25519"
 	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/rsa"
+	"crypto/sha256"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"errors"
 	"fmt"
 	"math"
+	"net"
+	"net/url"
 	"slices"
 	"strings"
 	"time"
+	"unicode"
 
 	certv1 "k8s.io/api/certificates/v1"
 	apivalidation "k8s.io/apimachinery/pkg/api/validation"
@@ -21,6 +30,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
+	"github.com/certrotor/certrotor/internal/names"
 )
 
 // A Spec says who is to sign a certificate, what for and for how long.
@@ -138,4 +148,144 @@ func (t KeyType) Generate() (crypto.Signer, error) {
 		return key, err
 	}
 	return nil, t.Validate()
+}
+
+// A Template is the names to ask for. Order, duplicates, empty entries, the
+// case of DNS names and a final dot make no difference.
+type Template struct {
+	Subject        pkix.Name
+	DNSNames       []string
+	IPAddresses    []net.IP
+	URIs           []*url.URL
+	EmailAddresses []string
+	// RawSubject, a DER name, is sent as it is in place of Subject.
+	RawSubject []byte
+	// ExtraExtensions are sent as they are. Signers may leave them out, as the built-in ones do.
+	ExtraExtensions []pkix.Extension
+}
+
+// Normalize returns a copy with each name once, sorted and in one spelling. It
+// reports a name that a certificate cannot hold, and a Template without any.
+func (t Template) Normalize() (Template, error) {
+	subject, subjectErr := t.subject()
+	extensions, extensionsErr := cloneExtensions(t.ExtraExtensions)
+	if err := cmp.Or(subjectErr, extensionsErr); err != nil {
+		return Template{}, err
+	}
+	clean := Template{Subject: subject, RawSubject: slices.Clone(t.RawSubject), ExtraExtensions: extensions}
+	for _, name := range t.DNSNames {
+		if name == "" {
+			continue
+		}
+		host, isWildcard := strings.CutPrefix(name, "*.")
+		host, err := names.HostName(host)
+		if err != nil {
+			return Template{}, fmt.Errorf("%q is not a valid DNS name", name)
+		}
+		if isWildcard {
+			host = "*." + host
+		}
+		clean.DNSNames = append(clean.DNSNames, host)
+	}
+	for _, ip := range t.IPAddresses {
+		if len(ip) > 0 && ip.To16() == nil {
+			return Template{}, fmt.Errorf("%v is not a valid IP address", ip)
+		} else if len(ip) > 0 {
+			clean.IPAddresses = append(clean.IPAddresses, slices.Clone(ip.To16()))
+		}
+	}
+	for _, uri := range t.URIs {
+		if uri == nil || uri.String() == "" {
+			continue
+		}
+		parsed, err := url.Parse(uri.String())
+		if err != nil || !parsed.IsAbs() || !isPlainASCII(uri.String()) {
+			return Template{}, fmt.Errorf("%q is not an absolute URI in ASCII", uri.Redacted())
+		}
+		if parsed.Host != "" && slices.Contains(strings.Split(parsed.Host, "."), "") {
+			return Template{}, fmt.Errorf("the host of %q has a stray dot", uri.Redacted())
+		}
+		clean.URIs = append(clean.URIs, parsed)
+	}
+	for _, address := range t.EmailAddresses {
+		if address != "" && (!strings.Contains(strings.Trim(address, "@"), "@") || !isPlainASCII(address)) {
+			return Template{}, fmt.Errorf("%q is not an email address in ASCII", address)
+		} else if address != "" {
+			clean.EmailAddresses = append(clean.EmailAddresses, names.Email(address))
+		}
+	}
+	clean.DNSNames = distinct(clean.DNSNames, strings.Compare)
+	clean.IPAddresses = distinct(clean.IPAddresses, func(a, b net.IP) int { return bytes.Compare(a, b) })
+	clean.URIs = distinct(clean.URIs, func(a, b *url.URL) int { return strings.Compare(a.String(), b.String()) })
+	clean.EmailAddresses = distinct(clean.EmailAddresses, strings.Compare)
+	if len(clean.Names()) == 0 {
+		return Template{}, errors.New("the template is empty: give it a subject or a name")
+	}
+	return clean, nil
+}
+
+// Names lists the subject's attributes and the other names, sorted, as in
+// "CN=node-1" and "DNS:node-1.test". A raw subject and each extra extension
+// add an entry that starts with "DER:". Templates with equal Names ask for the same.
+func (t Template) Names() []string {
+	var raw []string
+	if len(t.RawSubject) > 0 {
+		t.Subject, _ = t.subject()
+		raw = append(raw, fmt.Sprintf("%ssubject:%.8x", csrobject.RawName, sha256.Sum256(t.RawSubject)))
+	}
+	for _, e := range t.ExtraExtensions {
+		raw = append(raw, fmt.Sprintf("%s%s:%.8x", csrobject.RawName, e.Id, sha256.Sum256(fmt.Appendf(nil, "%t %x", e.Critical, e.Value))))
+	}
+	return distinct(append(raw, names.Of(&x509.Certificate{
+		Subject: t.Subject, DNSNames: t.DNSNames, IPAddresses: t.IPAddresses, URIs: t.URIs, EmailAddresses: t.EmailAddresses,
+	})...), strings.Compare)
+}
+
+func distinct[T any](list []T, compare func(a, b T) int) []T {
+	slices.SortFunc(list, compare)
+	return slices.CompactFunc(list, func(a, b T) bool { return compare(a, b) == 0 })
+}
+
+func isPlainASCII(text string) bool {
+	return !strings.ContainsFunc(text, func(r rune) bool { return r <= ' ' || r >= unicode.MaxASCII })
+}
+
+// subject returns a clean copy of the subject, or the attributes of the raw one.
+func (t Template) subject() (pkix.Name, error) {
+	if len(t.RawSubject) > 0 {
+		var sequence pkix.RDNSequence
+		if rest, err := asn1.Unmarshal(t.RawSubject, &sequence); err != nil || len(rest) > 0 {
+			return pkix.Name{}, errors.New("the raw subject is not a name in DER")
+		}
+		var name pkix.Name
+		name.FillFromRDNSequence(&sequence)
+		name.Names, name.ExtraNames = nil, name.Names
+		return name, nil
+	}
+	name := t.Subject
+	for _, list := range []*[]string{
+		&name.Country, &name.Organization, &name.OrganizationalUnit, &name.Locality, &name.Province, &name.StreetAddress, &name.PostalCode,
+	} {
+		*list = distinct(slices.DeleteFunc(slices.Clone(*list), func(value string) bool { return value == "" }), strings.Compare)
+	}
+	name.Names, name.ExtraNames = nil, slices.Clone(name.ExtraNames)
+	if _, err := asn1.Marshal(name.ToRDNSequence()); err != nil {
+		return pkix.Name{}, fmt.Errorf("a certificate cannot hold the subject %q: %w", name, err)
+	}
+	return name, nil
+}
+
+// cloneExtensions sorts its copy, so that their order makes no other request.
+func cloneExtensions(extensions []pkix.Extension) (clean []pkix.Extension, err error) {
+	for _, e := range extensions {
+		if _, err := asn1.Marshal(e); err != nil {
+			return nil, fmt.Errorf("the extension %q: %w", e.Id, err)
+		}
+		if slices.ContainsFunc(clean, func(other pkix.Extension) bool { return other.Id.Equal(e.Id) }) {
+			return nil, fmt.Errorf("the extension %s is there twice", e.Id)
+		}
+		clean = append(clean, pkix.Extension{Id: slices.Clone(e.Id), Critical: e.Critical, Value: slices.Clone(e.Value)})
+	}
+	slices.SortFunc(clean, func(a, b pkix.Extension) int { return slices.Compare(a.Id, b.Id) })
+	return clean, nil
 }

@@ -6,14 +6,31 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/tls"
+	"crypto/x509"
 	"encoding/base64"
+	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/http"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
+
+	certv1 "k8s.io/api/certificates/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/certrotor/certrotor/internal/chain"
+	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 )
 
 // A Server is a Cluster's API over HTTPS, for code that starts from a
@@ -157,4 +174,175 @@ func relay(from, to net.Conn) {
 		}
 		_ = to.Close()
 	}()
+}
+
+// A caller is an authenticated user.
+type caller struct {
+	name   string
+	groups []string
+}
+
+func (s *Server) routes() http.Handler {
+	const requests, nodes = "/apis/certificates.k8s.io/v1/certificatesigningrequests", "/api/v1/nodes"
+	mux := http.NewServeMux()
+	handle := func(pattern, version, kind string, serve func(reply, caller) error) {
+		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+			s.cluster.mu.Lock()
+			w.Header().Set("Date", s.cluster.now().UTC().Format(http.TimeFormat))
+			s.cluster.mu.Unlock()
+			to := reply{w, r, version, kind}
+			// The whole object goes out all the same, and the client drops all but its metadata.
+			if strings.Contains(r.Header.Get("Accept"), "as=PartialObjectMetadata") {
+				to.version, to.kind = metav1.SchemeGroupVersion.String(), "PartialObjectMetadata"
+			}
+			who, err := s.authenticate(r)
+			if err == nil {
+				err = serve(to, who)
+			}
+			if err != nil {
+				to.fail(err)
+			}
+		})
+	}
+	version, kind := certv1.SchemeGroupVersion.String(), kube.CSRs().Kind
+	decoder := kube.CSRs().Codecs().UniversalDeserializer()
+	handle("POST "+requests, version, kind, func(to reply, who caller) error {
+		var request certv1.CertificateSigningRequest
+		body, err := io.ReadAll(to.request.Body)
+		if err != nil || runtime.DecodeInto(decoder, body, &request) != nil {
+			return apierrors.NewBadRequest("the body is not a CertificateSigningRequest")
+		}
+		return to.object(s.cluster.CSRsAs(who.name, who.groups...).Create(to.request.Context(), &request, metav1.CreateOptions{}))
+	})
+	handle("GET "+requests, version, kind, func(to reply, who caller) error {
+		return listOrWatch(to, s.cluster.CSRsAs(who.name))
+	})
+	handle("GET "+requests+"/{name}", version, kind, func(to reply, who caller) error {
+		return to.object(s.cluster.CSRsAs(who.name).Get(to.request.Context(), to.request.PathValue("name"), metav1.GetOptions{}))
+	})
+	handle("GET "+nodes, "v1", "Node", func(to reply, who caller) error {
+		own, isNode := strings.CutPrefix(who.name, "system:node:")
+		if who.name != admin && (!isNode || to.request.FormValue("fieldSelector") != listwatch.ByName(own)) {
+			return notOwnNode()
+		}
+		return listOrWatch(to, &NodeClient{s.cluster, who.name})
+	})
+	handle("GET "+nodes+"/{name}", "v1", "Node", func(to reply, who caller) error {
+		name := to.request.PathValue("name")
+		if who.name != admin && who.name != "system:node:"+name {
+			return notOwnNode()
+		}
+		return to.object((&NodeClient{s.cluster, who.name}).Get(to.request.Context(), name, metav1.GetOptions{}))
+	})
+	handle("PATCH "+nodes+"/{name}", "v1", "Node", func(to reply, who caller) error {
+		name, kind := to.request.PathValue("name"), types.PatchType(to.request.Header.Get("Content-Type"))
+		if who.name != admin && who.name != "system:node:"+name {
+			return notOwnNode()
+		}
+		patch, err := io.ReadAll(to.request.Body)
+		if err != nil {
+			return err
+		}
+		return to.object((&NodeClient{s.cluster, who.name}).Patch(to.request.Context(), name, kind, patch, metav1.PatchOptions{}))
+	})
+	handle("GET /api/v1/namespaces/kube-system", "v1", "Namespace", func(to reply, _ caller) error {
+		return to.object(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: metav1.NamespaceSystem, UID: types.UID(s.cluster.ID())}}, nil)
+	})
+	return mux
+}
+
+func notOwnNode() error {
+	return apierrors.NewForbidden(nodeResource(), "", errors.New("only a node may use a Node, and only its own"))
+}
+
+// authenticate runs for each request, and prefers a valid certificate to a token.
+func (s *Server) authenticate(r *http.Request) (caller, error) {
+	presented := r.TLS.PeerCertificates
+	if len(presented) > 0 {
+		s.cluster.mu.Lock()
+		options := x509.VerifyOptions{
+			Roots: s.cluster.Roots(), Intermediates: chain.Pool(presented[1:]), CurrentTime: s.cluster.now(),
+			KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
+		}
+		s.cluster.mu.Unlock()
+		if _, err := presented[0].Verify(options); err == nil {
+			return caller{presented[0].Subject.CommonName, presented[0].Subject.Organization}, nil
+		}
+	}
+	token, hasToken := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
+	if user, known := s.tokens.Load(token); known {
+		return user.(caller), nil
+	}
+	if len(presented) == 0 && !hasToken {
+		return caller{}, apierrors.NewForbidden(requestResource(), "", errors.New(`user "system:anonymous" may do nothing`))
+	}
+	return caller{}, apierrors.NewUnauthorized("Unauthorized")
+}
+
+// A reply writes the answer to one HTTP request as JSON, which every client accepts.
+type reply struct {
+	writer        http.ResponseWriter
+	request       *http.Request
+	version, kind string
+}
+
+func (r reply) typed(object runtime.Object) runtime.Object {
+	kind := schema.FromAPIVersionAndKind(r.version, r.kind)
+	if _, isStatus := object.(*metav1.Status); isStatus {
+		kind = schema.FromAPIVersionAndKind("v1", "Status")
+	} else if _, isList := object.(listwatch.List); isList {
+		kind.Kind += "List"
+	}
+	object.GetObjectKind().SetGroupVersionKind(kind)
+	return object
+}
+
+func (r reply) start(code int) *json.Encoder {
+	r.writer.Header().Set("Content-Type", runtime.ContentTypeJSON)
+	r.writer.WriteHeader(code)
+	return json.NewEncoder(r.writer)
+}
+
+func (r reply) object(object runtime.Object, err error) error {
+	if err == nil {
+		_ = r.start(http.StatusOK).Encode(r.typed(object))
+	}
+	return err
+}
+
+// fail sends an API error as it is. Any other error breaks the exchange, as a network fault does.
+func (r reply) fail(err error) {
+	failure, ok := errors.AsType[*apierrors.StatusError](err)
+	if !ok {
+		panic(http.ErrAbortHandler)
+	}
+	if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
+		r.writer.Header().Set("Retry-After", strconv.Itoa(seconds))
+	}
+	_ = r.start(int(failure.ErrStatus.Code)).Encode(r.typed(failure.ErrStatus.DeepCopy()))
+}
+
+func listOrWatch[L listwatch.List](r reply, api listwatch.API[L]) error {
+	var options metav1.ListOptions
+	if err := metav1.Convert_url_Values_To_v1_ListOptions(new(r.request.URL.Query()), &options, nil); err != nil {
+		return apierrors.NewBadRequest(err.Error())
+	}
+	if !options.Watch {
+		return r.object(api.List(r.request.Context(), options))
+	}
+	if options.SendInitialEvents != nil {
+		return apierrors.NewBadRequest("streaming lists are off") // An informer then lists and watches.
+	}
+	watcher, err := api.Watch(r.request.Context(), options)
+	if err != nil {
+		return err
+	}
+	defer watcher.Stop()
+	encoder, controller := r.start(http.StatusOK), http.NewResponseController(r.writer)
+	_ = controller.Flush()
+	for event := range watcher.ResultChan() {
+		_ = encoder.Encode(metav1.WatchEvent{Type: string(event.Type), Object: runtime.RawExtension{Object: r.typed(event.Object)}})
+		_ = controller.Flush()
+	}
+	return nil
 }

@@ -7,6 +7,7 @@ package keys
 import (
 	"crypto"
 	"encoding/pem"
+	"errors"
 )
 
 // A Provider makes keys, and turns them into PEM blocks and back. It must be
@@ -24,4 +25,22 @@ type Provider interface {
 	// Decode is called whenever a store is read, so it should be cheap, and leave
 	// the device alone until the key signs. Its error never makes a store drop the key.
 	Decode(*pem.Block) (crypto.Signer, error)
+}
+
+// A Checker is a key whose device can be away, busy or reset. Any [crypto.Signer] may also be one.
+type Checker interface {
+	// Check returns nil if the key can sign now. While it cannot, its Public method may return nil.
+	Check() error
+}
+
+// ErrLost is what Check wraps when waiting will not bring the key back. A manager then replaces
+// its certificate, or its pending CSR if Sign wraps it too.
+var ErrLost = errors.New("the key is lost")
+
+// Check returns nil for a key that is no [Checker].
+func Check(key crypto.PrivateKey) error {
+	if checker, ok := key.(Checker); ok {
+		return checker.Check()
+	}
+	return nil
 }

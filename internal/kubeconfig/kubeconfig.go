@@ -5,16 +5,25 @@ package kubeconfig
 import (
 	"bytes"
 	"cmp"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"io/fs"
+	"maps"
+	"net/http"
+	"os"
 	"path/filepath"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+	"k8s.io/client-go/transport"
 
+	"github.com/certrotor/certrotor/internal/connpool"
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
@@ -142,4 +151,144 @@ func (f *File) WithCA(bundle []byte) *File {
 	changed.CA, changed.Cluster = bundle, f.Cluster.DeepCopy()
 	changed.Cluster.CertificateAuthority, changed.Cluster.CertificateAuthorityData = "", bundle
 	return &changed
+}
+
+// Pair reads the user's certificate and key. It returns nil if the user names none.
+func (f *File) Pair() (*tls.Certificate, error) {
+	if len(f.User.ClientCertificateData) == 0 && f.User.ClientCertificate == "" {
+		return nil, nil
+	}
+	certData, certErr := inlineOrFile(f.User.ClientCertificateData, f.User.ClientCertificate)
+	keyData, keyErr := inlineOrFile(f.User.ClientKeyData, f.User.ClientKey)
+	pair, pairErr := pemfile.ParsePair(nil, certData, keyData)
+	if err := cmp.Or(certErr, keyErr, pairErr); err != nil {
+		return nil, fmt.Errorf("%s: its certificate: %w", f.Path, err)
+	}
+	return pair, nil
+}
+
+// HasToken reports whether the user has a credential other than a certificate.
+func (f *File) HasToken() bool {
+	return f.User.Token != "" || f.User.TokenFile != "" || f.User.Exec != nil || f.User.AuthProvider != nil
+}
+
+// Token reads the user's bearer token. It is empty if there is none.
+func (f *File) Token() (token string, err error) {
+	token = f.User.Token
+	if f.User.TokenFile != "" {
+		token, err = pemfile.ReadText(f.User.TokenFile)
+	}
+	return strings.TrimSpace(token), err
+}
+
+// Anonymous returns a config for the server, with no credentials.
+func (f *File) Anonymous() (*rest.Config, error) { return f.configFor(clientcmdapi.NewAuthInfo()) }
+
+// WithToken returns a config with all of the user's credentials but [File.Pair].
+func (f *File) WithToken() (*rest.Config, error) {
+	if provider := f.User.AuthProvider; provider != nil {
+		return nil, fmt.Errorf("%s: the auth-provider %q is not supported; give its user an exec plugin (kubelogin, for oidc), a token or a certificate",
+			f.Path, provider.Name)
+	}
+	token, err := f.Token()
+	if err != nil {
+		return nil, fmt.Errorf("%s: its token: %w", f.Path, err)
+	}
+	user := f.User.DeepCopy()
+	user.ClientCertificate, user.ClientCertificateData, user.ClientKey, user.ClientKeyData = "", nil, "", nil
+	user.Token, user.TokenFile = token, ""
+	config, err := f.configFor(user)
+	// Like client-go, it sends no token without TLS.
+	if err == nil && f.User.TokenFile != "" && config.BearerToken != "" {
+		config.BearerToken = ""
+		config.Wrap(f.sendToken)
+	}
+	return config, err
+}
+
+func (f *File) configFor(user *clientcmdapi.AuthInfo) (*rest.Config, error) {
+	cluster := f.Cluster.DeepCopy()
+	cluster.CertificateAuthority, cluster.CertificateAuthorityData = "", f.CA
+	config, err := clientcmd.NewDefaultClientConfig(oneContext(cluster, user), nil).ClientConfig()
+	if err == nil {
+		_, _, err = rest.DefaultServerUrlFor(config)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", f.Path, err)
+	}
+	return config, nil
+}
+
+// sendToken reads the token file for each request. client-go would send its byte-order mark along.
+func (f *File) sendToken(next http.RoundTripper) http.RoundTripper {
+	return connpool.RoundTripFunc(func(request *http.Request) (*http.Response, error) {
+		token, err := f.Token()
+		if err != nil {
+			return connpool.Fail(request, err)
+		}
+		return transport.NewBearerAuthRoundTripper(token, next).RoundTrip(request)
+	})
+}
+
+// ErrNoCredentials says that [Find] found no kubeconfig, and is not in a pod.
+var ErrNoCredentials = errors.New("no cluster credentials: pass --kubeconfig, set KUBECONFIG, or run in a pod with a service account")
+
+// Find looks for credentials as kubectl does: at path, or else in $KUBECONFIG,
+// ~/.kube/config or the pod's service account. The context is optional.
+func Find(path, context string) (*rest.Config, error) {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = path
+	merged, source := clientcmdapi.NewConfig(), ""
+	// The first file with a name wins.
+	for _, each := range slices.Backward(rules.GetLoadingPrecedence()) {
+		config, err := load(each)
+		if path == "" && errors.Is(err, fs.ErrNotExist) || each == "" || each == os.DevNull {
+			continue
+		} else if err != nil {
+			return nil, fmt.Errorf("%w; correct it, or pass another --kubeconfig", err)
+		}
+		maps.Copy(merged.Clusters, config.Clusters)
+		maps.Copy(merged.AuthInfos, config.AuthInfos)
+		maps.Copy(merged.Contexts, config.Contexts)
+		merged.CurrentContext, source = cmp.Or(config.CurrentContext, merged.CurrentContext), each
+	}
+	f, err := fromContext(source, merged, cmp.Or(context, merged.CurrentContext))
+	switch {
+	case err == nil:
+		return f.restConfig()
+	case !errors.Is(err, errNoServer):
+		return nil, err
+	case context != "":
+		return nil, fmt.Errorf("the context %q does not exist or names no cluster; check --kubeconfig and --context", context)
+	case path != "" || merged.CurrentContext != "":
+		return nil, fmt.Errorf("--kubeconfig %s names no cluster; set its current-context, or pass --context", cmp.Or(path, source))
+	}
+	config, err := rest.InClusterConfig()
+	if err != nil {
+		return nil, ErrNoCredentials
+	}
+	return config, nil
+}
+
+func (f *File) restConfig() (*rest.Config, error) {
+	config, configErr := f.WithToken()
+	pair, err := f.Pair()
+	if err := cmp.Or(configErr, err); err != nil {
+		return nil, err
+	}
+	if pair != nil {
+		config.CertData = pemfile.EncodeCertificates(pair.Certificate...)
+		config.KeyData, err = pemfile.EncodeKey(pair.PrivateKey)
+	}
+	return config, err
+}
+
+// InCluster returns a pod's service account as a File.
+func InCluster() (*File, error) {
+	config, err := rest.InClusterConfig()
+	if err != nil {
+		return nil, err
+	}
+	pod := oneContext(&clientcmdapi.Cluster{Server: config.Host, CertificateAuthority: config.CAFile}, &clientcmdapi.AuthInfo{TokenFile: config.BearerTokenFile})
+	return fromContext("", &pod, pod.CurrentContext)
 }

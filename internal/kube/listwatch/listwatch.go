@@ -4,6 +4,7 @@
 package listwatch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -209,5 +211,172 @@ func (s Stream[T, L]) One(ctx context.Context) iter.Seq2[T, error] {
 				return
 			}
 		}
+	}
+}
+
+// The API pages by count, and anyone who can create an object chooses its size.
+// So the count follows the sizes seen, and a page that is still too large is cut off.
+const (
+	firstCount = 50
+	maxCount   = 250
+	pageBytes  = 512 << 10
+	// maxPageBytes has room for any one object: the API server takes no body above 3 MiB.
+	maxPageBytes = 4 << 20
+	// An object that grew by patches, or in JSON, can be larger still.
+	maxObjectBytes = 32 << 20
+)
+
+// A boundedAPI can give up on a page, as a kube.Resource can. Any other API gets pages of firstCount.
+type boundedAPI[L List] interface {
+	ListWithin(ctx context.Context, options metav1.ListOptions, maxBytes int) (page L, size int, err error)
+}
+
+// list returns how long the next watch needs to catch up: a list shows the moment of its first page.
+func (c *cursor[T, L]) list(ctx context.Context) (settle time.Duration, err error) {
+	options := metav1.ListOptions{FieldSelector: c.FieldSelector, LabelSelector: c.LabelSelector, Limit: firstCount}
+	started := time.Now()
+	for c.paged = false; ; c.paged = true {
+		var page L
+		err := c.persist(ctx, func() (err error) {
+			page, err = c.page(ctx, &options)
+			return err
+		})
+		if err == nil && !c.paged {
+			err = c.emit(Event[T]{Kind: Listing})
+		}
+		if err == nil {
+			err = meta.EachListItem(page, func(item runtime.Object) error { return c.emitObject(Put, item) })
+		}
+		if err != nil {
+			return 0, err
+		}
+		options.Continue = page.GetContinue()
+		if options.Continue == "" {
+			c.After = page.GetResourceVersion()
+			break
+		}
+	}
+	if time.Since(started) > settleTime {
+		settle = settleTime
+	}
+	return settle, c.emit(Event[T]{Kind: Listed})
+}
+
+// page reads one page, and sets the count for the next.
+func (c *cursor[T, L]) page(ctx context.Context, options *metav1.ListOptions) (L, error) {
+	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
+	defer cancel()
+	api, bounded := c.API.(boundedAPI[L])
+	if !bounded {
+		return c.API.List(ctx, *options)
+	}
+	for {
+		count, maxBytes := options.Limit, maxPageBytes
+		if count == 1 {
+			maxBytes = maxObjectBytes
+		}
+		page, size, err := api.ListWithin(ctx, *options, maxBytes)
+		if err != nil {
+			return page, err
+		}
+		options.Limit = max(1, min(count*pageBytes/int64(size+1), 2*count, maxCount))
+		switch {
+		case size <= maxBytes:
+			return page, nil
+		case count == 1:
+			return page, fmt.Errorf("the API server sent more than %d MiB for one object", maxObjectBytes>>20)
+		}
+	}
+}
+
+// Each lists the objects once, and opens no watch. If the list must start again, visit sees an object twice.
+func (s Stream[T, L]) Each(ctx context.Context, visit func(T)) error {
+	for event, err := range s.Events(ctx) {
+		switch {
+		case err != nil || event.Kind == Listed:
+			return err
+		case event.Kind == Put:
+			visit(event.Object)
+		}
+	}
+	return ctx.Err()
+}
+
+const (
+	// A watch lasts between one and two times this long.
+	watchTimeout = 5 * time.Minute
+	// The server accepts a watch first, and only then sends what was missed, or a 410.
+	settleTime = 200 * time.Millisecond
+)
+
+// watch returns how long it was open, and nil if the server ended it. It is Current once it has been open for settle.
+func (c *cursor[T, L]) watch(ctx context.Context, settle time.Duration) (time.Duration, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	silence := time.AfterFunc(RequestTimeout, func() { cancel(errors.New("the connection to the API server went silent")) })
+	defer silence.Stop()
+
+	timeout := watchTimeout + retry.UpTo(watchTimeout)
+	var watcher watch.Interface
+	err := c.persist(ctx, func() (err error) {
+		silence.Reset(RequestTimeout)
+		defer silence.Stop()
+		watcher, err = c.API.Watch(ctx, metav1.ListOptions{
+			FieldSelector: c.FieldSelector, LabelSelector: c.LabelSelector, ResourceVersion: c.After,
+			AllowWatchBookmarks: true, TimeoutSeconds: new(int64(timeout.Seconds())),
+		})
+		if err != nil {
+			settle = settleTime
+		}
+		return err
+	})
+	if err != nil {
+		if ctx.Err() != nil {
+			return 0, context.Cause(ctx)
+		}
+		return 0, err
+	}
+	defer watcher.Stop()
+	opened := time.Now()
+	c.watched = true
+	silence.Reset(timeout + RequestTimeout)
+	wasCurrent, err := c.relay(ctx, watcher, time.After(settle))
+	if wasCurrent && !errors.Is(err, errStopped) {
+		err = cmp.Or(c.emit(Event[T]{Kind: Interrupted}), err)
+	}
+	return time.Since(opened), err
+}
+
+func (c *cursor[T, L]) relay(ctx context.Context, watcher watch.Interface, settled <-chan time.Time) (wasCurrent bool, err error) {
+	for err == nil {
+		select {
+		case <-ctx.Done():
+			return wasCurrent, context.Cause(ctx)
+		case <-settled:
+			wasCurrent, err = true, c.emit(Event[T]{Kind: Current})
+		case event, open := <-watcher.ResultChan():
+			if !open {
+				return wasCurrent, context.Cause(ctx)
+			}
+			err = c.handle(event)
+		}
+	}
+	return wasCurrent, err
+}
+
+func (c *cursor[T, L]) handle(event watch.Event) error {
+	if event.Type == watch.Error {
+		return apierrors.FromObject(event.Object)
+	}
+	if object, ok := event.Object.(T); ok {
+		c.After = object.GetResourceVersion()
+	}
+	switch event.Type {
+	case watch.Bookmark:
+		return nil
+	case watch.Deleted:
+		return c.emitObject(Deleted, event.Object)
+	default:
+		return c.emitObject(Put, event.Object)
 	}
 }
