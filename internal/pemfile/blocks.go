@@ -2,7 +2,7 @@ package pemfile
 
 import (
 	"encoding/base64"
-	"slices"
+	"regexp"
 	"strings"
 	"unicode"
 
@@ -83,51 +83,26 @@ func unended(b *block) error {
 	return lineError(b.line, "the block has no matching END line: it is damaged or cut short")
 }
 
-// cutMarker splits line around its first "-----BEGIN LABEL-----" or "-----END LABEL-----".
-func cutMarker(line string) (before, verb, label, after string) {
-	for from := 0; ; from++ {
-		i := strings.Index(line[from:], dashes)
-		if i < 0 {
-			return line, "", "", ""
-		}
-		from += i
-		inner, rest, closed := strings.Cut(line[from+len(dashes):], dashes)
-		if !closed {
-			return line, "", "", ""
-		}
-		// The test for a dash keeps a ruler of dashes from being read over and over.
-		if strings.HasPrefix(inner, "-") {
-			continue
-		}
-		words := strings.Fields(strings.ToUpper(inner))
-		if len(words) > 1 && (words[0] == "BEGIN" || words[0] == "END") && isLabel(words[1:]) {
-			return line[:from], words[0], strings.Join(words[1:], " "), rest
-		}
-	}
-}
+// marker matches a BEGIN or END line. The ends of the labels tell it from a heading such as "----- Begin of our CAs -----".
+var marker = regexp.MustCompile(`(?i)-----\s*(BEGIN|END)\s+((?:[^-]*\s)?(?:CERTIFICATE(?:\s+CHAIN)?|KEY|PARAMETERS|REQUEST|CRL|PKCS7|PKCS12|CMS|SIGNED DATA))\s*-----`)
 
-// isLabel tells a PEM label from a heading such as "----- Begin of our CAs -----".
-func isLabel(words []string) bool {
-	switch words[len(words)-1] {
-	case "CERTIFICATE", "KEY", "PARAMETERS", "REQUEST", "CRL", "PKCS7", "PKCS12", "CMS":
-		return true
+// cutMarker splits line around its first marker.
+func cutMarker(line string) (before, verb, label, after string) {
+	at := marker.FindStringSubmatchIndex(line)
+	if at == nil {
+		return line, "", "", ""
 	}
-	return slices.Contains([]string{"PKCS #7 SIGNED DATA", "CERTIFICATE CHAIN"}, strings.Join(words, " "))
+	return line[:at[0]], strings.ToUpper(line[at[2]:at[3]]), strings.Join(strings.Fields(strings.ToUpper(line[at[4]:at[5]])), " "), line[at[1]:]
 }
 
 // isBrokenMarker reports whether text outside any block is what is left of a
 // marker: one with other dashes, or the start of one at the end of a cut file.
 func isBrokenMarker(text string) bool {
 	text = strings.ToUpper(strings.TrimLeft(text, " \t\ufeff"))
-	if text != "" && strings.HasPrefix(dashes+"BEGIN ", text) {
+	if text != "" && strings.HasPrefix(dashes+"BEGIN ", text) || strings.HasPrefix(text, dashes+"BEGIN ") && !strings.HasSuffix(text, "\n") {
 		return true
 	}
-	words := strings.TrimLeftFunc(text, func(r rune) bool { return unicode.Is(unicode.Dash, r) })
-	if strings.HasPrefix(text, dashes+"BEGIN ") && !strings.HasSuffix(text, "\n") {
-		return true
-	}
-	words = strings.TrimFunc(words, func(r rune) bool { return unicode.Is(unicode.Dash, r) || unicode.IsSpace(r) })
-	label, isBegin := strings.CutPrefix(words, "BEGIN ")
+	label, isBegin := strings.CutPrefix(strings.TrimFunc(text, func(r rune) bool { return unicode.Is(unicode.Dash, r) || unicode.IsSpace(r) }), "BEGIN ")
 	return isBegin && (strings.HasPrefix("CERTIFICATE", label) || strings.HasSuffix(label, "PRIVATE KEY"))
 }
 
