@@ -37,7 +37,8 @@ import (
 
 const (
 	// A report is written once it has stood for settleTime, so that a rotation is one write.
-	settleTime, settleRounds = 500 * time.Millisecond, 6
+	// A renewal that goes well gets busyRounds to end.
+	settleTime, settleRounds, busyRounds = 500 * time.Millisecond, 6, 16
 	// After writeBurst writes there is one for each writeInterval.
 	writeBurst, writeInterval = 6, 10 * time.Second
 	// Clones that know of each other write in turns of cloneTurn. One forgets the other after cloneMemory.
@@ -65,7 +66,9 @@ type reporter struct {
 
 // A draft is a report that stands until one of its channels is closed.
 type draft struct {
-	text       string
+	text string
+	// busy means that a valid certificate is being replaced, with no fault so far.
+	busy       bool
 	conditions []Condition
 	changed    struct{ node, progress, client, serving, others, polled <-chan struct{} }
 }
@@ -135,7 +138,7 @@ func (r *reporter) run(ctx context.Context) error {
 // It also bounds the work: however many entries change, each draft is followed by a pause.
 func (r *reporter) settle(ctx context.Context) *draft {
 	d := r.redraft()
-	for round, previous := 0, ""; d.text != previous && round < settleRounds; round++ {
+	for round, previous := 0, ""; d.text != previous && round < settleRounds || d.busy && round < busyRounds; round++ {
 		wallclock.Sleep(ctx, settleTime)
 		previous, d = d.text, r.redraft()
 	}
@@ -182,7 +185,10 @@ func (r *reporter) redraft() *draft {
 	if r.Conditions != nil {
 		d.conditions = append(d.conditions, summarize(r.Conditions())...)
 	}
-	d.text = r.report(d.conditions).encode()
+	report := r.report(d.conditions)
+	d.busy = r.lastSeen != nil && *r.lastSeen != "" && (report.Renewing || slices.ContainsFunc(report.Certificates, func(c Certificate) bool { return c.State == manager.Requesting })) &&
+		!slices.ContainsFunc(report.Certificates, func(c Certificate) bool { return c.Problem != "" || c.NotAfter.IsZero() })
+	d.text = report.encode()
 	if previous := r.draft.Swap(d); previous == nil || previous.text != d.text {
 		r.changed.Send()
 	}
