@@ -47,8 +47,10 @@ type Agent struct {
 	// An entry sends changed, and Run passes that on as statusChanged.
 	changed       latest.Wakeup
 	statusChanged latest.Signal
-	// conns has the *kube.Conn of each Credentials.
-	conns sync.Map
+	// conns has the *kube.Conn of each Credentials, and pools the *reload.Pool of each Trust's name.
+	conns, pools  sync.Map
+	bundles       latest.Value[bundles]
+	settingBundle sync.Mutex
 
 	// mu orders Run, Update and Close.
 	mu              sync.Mutex
@@ -67,6 +69,7 @@ func New(config Config) (*Agent, error) {
 		return nil, err
 	}
 	a := &Agent{dir: config.Dir, log: cmp.Or(config.Logger, slog.Default()), changed: latest.NewWakeup()}
+	a.bundles.Store(&bundles{})
 	entries := a.open(config.entries())
 	var firstErr, mainErr error
 	var keepsCertificate bool

@@ -104,9 +104,14 @@ func (c Certificate) open(in *instance) error {
 	if err != nil {
 		return err
 	}
+	kept := &certificate{name: c.Name, manager: m, files: c.files(), secret: c.Secret, window: c.Window, issuer: new(issuerCheck)}
+	if last := control.ReadReport(c.files()); last != nil {
+		kept.issuer.trustedBy = last.TrustedBy
+	}
 	in.add(&part{run: m.Run})
-	in.keep(&certificate{name: c.Name, manager: m, files: c.files(), secret: c.Secret, window: c.Window})
-	return c.Output.open(in, in.certificates[0].source())
+	in.add(&part{run: kept.followIssuer})
+	in.keep(kept)
+	return c.Output.open(in, kept.source())
 }
 
 func (c Certificate) openStore(in *instance, conn *kube.Conn) (manager.Store, error) {
@@ -141,6 +146,8 @@ type certificate struct {
 	files  store.Config
 	secret types.NamespacedName
 
+	// issuer is nil for the Node's certificates, whose issuers the API server judges.
+	issuer *issuerCheck
 	// writable and warned are the results of the latest check.
 	writable atomic.Pointer[health.Condition]
 	warned   health.Conditions
@@ -175,6 +182,11 @@ func (c *certificate) conditions() health.Conditions {
 		all = append(all, valid)
 	} else {
 		all = append(all, health.Check(health.Valid, health.Readiness, "", nil), c.current(s, pair), c.issuerValid(s, pair))
+	}
+	if c.issuer != nil && pair != nil {
+		if trustedBy, err := c.issuer.check(pair, c.agent.bundles.Load()); trustedBy != "" {
+			all = append(all, health.Check(health.Trusted, health.Readiness, "IssuerRetired", err))
+		}
 	}
 	if writable := c.writable.Load(); writable != nil {
 		all = append(all, *writable)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/certrotor/certrotor/internal/connpool"
 	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/manager"
 )
 
@@ -152,6 +153,23 @@ type Credentials interface {
 	// RESTConfig is called again before requests, so that a replaced token works.
 	// Entries whose Credentials are equal share one connection.
 	RESTConfig() (*rest.Config, error)
+}
+
+// A Kubeconfig is [Credentials] from a file. Without a Path it looks where kubectl does, and then for the pod's service account.
+type Kubeconfig struct{ Path, Context string }
+
+// RESTConfig reads the files.
+func (k Kubeconfig) RESTConfig() (*rest.Config, error) { return kubeconfig.Find(k.Path, k.Context) }
+
+// Static is [Credentials] from a config that the program has made.
+type Static struct{ Config *rest.Config }
+
+// RESTConfig returns Config.
+func (s Static) RESTConfig() (*rest.Config, error) {
+	if s.Config == nil {
+		return nil, errors.New("the static credentials have no Config")
+	}
+	return s.Config, nil
 }
 
 // defaultCredentials hold the Node, so that an entry changes along with the node whose connection it shares.

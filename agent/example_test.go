@@ -3,6 +3,7 @@ package agent_test
 import (
 	"context"
 	"log"
+	"net/http"
 	"os"
 	"os/signal"
 
@@ -11,6 +12,7 @@ import (
 	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/node"
+	"github.com/certrotor/certrotor/reload"
 	"github.com/certrotor/certrotor/trust"
 )
 
@@ -38,4 +40,29 @@ func Example() {
 	if err := host.Run(ctx); err != nil {
 		log.Print(err)
 	}
+}
+
+// A service keeps a certificate and its signer's CAs, and uses both for mutual TLS with its peers.
+// Each handshake takes the current ones, through every rotation and every change of CA.
+func Example_mutualTLS() {
+	credentials := agent.Kubeconfig{Path: "/etc/shop/kubeconfig"}
+	host, err := agent.New(agent.Config{
+		Dir: "/var/lib/shop",
+		Certificates: []agent.Certificate{{
+			Name: "shop", Credentials: credentials, Template: csr.Template{DNSNames: []string{"shop.example.com"}},
+			Spec: csr.Spec{SignerName: "example.com/internal", Usages: []certv1.KeyUsage{certv1.UsageServerAuth, certv1.UsageClientAuth}},
+		}},
+		Trust: []agent.Trust{{
+			Name: "peers", Credentials: credentials, Config: trust.Config{Sources: []trust.Source{"configmap:certrotor/internal-ca/ca.crt"}},
+		}},
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	go func() { log.Print(host.Run(context.Background())) }()
+
+	own, peers := host.Source("shop"), host.Pool("peers")
+	http.DefaultClient.Transport = &http.Transport{TLSClientConfig: reload.ClientConfig(own, peers, "")}
+	server := &http.Server{Addr: ":8443", TLSConfig: reload.ServerConfig(own, peers)}
+	log.Fatal(server.ListenAndServeTLS("", ""))
 }

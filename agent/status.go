@@ -62,6 +62,31 @@ func (a *Agent) Current(name string) (*tls.Certificate, error) {
 	return m.GetCertificate(nil)
 }
 
+// A Source is one of an Agent's certificates, for packages reload and transport. It outlasts an [Agent.Update].
+type Source struct {
+	agent *Agent
+	name  string
+}
+
+// Source returns the named certificate, which need not exist yet.
+func (a *Agent) Source(name string) Source { return Source{a, name} }
+
+// Current returns nil while there is no valid certificate.
+func (s Source) Current() *tls.Certificate {
+	pair, _ := s.agent.Current(s.name)
+	return pair
+}
+
+// GetCertificate is for [tls.Config.GetCertificate].
+func (s Source) GetCertificate(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+	return s.agent.Current(s.name)
+}
+
+// GetClientCertificate is for [tls.Config.GetClientCertificate].
+func (s Source) GetClientCertificate(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+	return s.agent.Current(s.name)
+}
+
 // Renew asks for the named certificate anew, whatever its deadline.
 func (a *Agent) Renew(name string) error {
 	m, err := a.manager(name)
@@ -219,6 +244,9 @@ func (c *certificate) report(all health.Conditions) control.Report {
 	report.Conditions = slices.DeleteFunc(all.Unmet(health.Attention), func(condition health.Condition) bool {
 		return condition.Certificate != "" && condition.Certificate != c.name
 	})
+	if c.issuer != nil {
+		report.TrustedBy, _ = c.issuer.check(nil, nil)
+	}
 	if c.secret.Name != "" {
 		report.Secret = control.DescribeSecret(c.secret.String(), status)
 	}

@@ -2,21 +2,32 @@ package agent
 
 import (
 	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
+	"slices"
 	"strings"
+	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/health"
+	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/disk"
+	"github.com/certrotor/certrotor/internal/latest"
+	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/metrics"
+	"github.com/certrotor/certrotor/reload"
 	"github.com/certrotor/certrotor/trust"
 )
 
-// A Trust carries a CA bundle from sources to targets.
+// A Trust carries a CA bundle from sources to targets, if it has any, and to [Agent.Pool].
+// A [Certificate] whose issuer leaves the bundle is replaced, and is not ready until then.
 type Trust struct {
 	// Name labels its status, logs and metrics. The first is trust-1 by default, and so on.
 	Name string
@@ -33,8 +44,8 @@ func (t Trust) withDefaults(config Config, index int) Trust {
 func (t Trust) entryName() string { return t.Name }
 
 func (t Trust) validate() error {
-	if len(t.Sources) == 0 || len(t.Targets) == 0 {
-		return errors.New("a CA bundle needs at least one source and one target")
+	if len(t.Sources) == 0 {
+		return errors.New("a CA bundle needs at least one source")
 	}
 	return cmp.Or(disk.CheckPrefix(t.Name), validateTrust(t.Config))
 }
@@ -70,13 +81,86 @@ func (t Trust) open(in *instance) error {
 		return err
 	}
 	in.add(&part{run: syncer.Run, collector: func(string) prometheus.Collector { return labelled(t.Name, metrics.Trust(syncer.Status)) }})
+	in.add(&part{close: func() { a.setBundle(t.Name, nil) }, run: func(ctx context.Context) error {
+		for range latest.Changes(ctx, syncer.Changed) {
+			a.setBundle(t.Name, syncer.Bundle())
+			in.noteChange()
+		}
+		return nil
+	}})
 	in.add(in.watched(func() health.Conditions {
-		status := syncer.Status()
+		status, unready := syncer.Status(), syncer.Ready()
+		if (*a.bundles.Load())[t.Name] == nil {
+			unready = cmp.Or(unready, errors.New("no bundle yet"))
+		}
 		return health.Conditions{
-			health.Await(health.Valid, health.Readiness, "NoBundle", syncer.Ready()),
+			health.Await(health.Valid, health.Readiness, "NoBundle", unready),
 			endpointCondition(health.SourcesRead, status.Sources), endpointCondition(health.Delivered, status.Targets),
 		}
 	}, syncer.StatusChanged))
+	return nil
+}
+
+// bundles has the CAs of each Trust that has any, by its name. It is replaced, never modified.
+type bundles map[string][]*x509.Certificate
+
+// setBundle takes nil for a Trust that has none, or has closed. Its Pool then keeps the last CAs.
+func (a *Agent) setBundle(name string, bundle []byte) {
+	a.settingBundle.Lock()
+	defer a.settingBundle.Unlock()
+	next := maps.Clone(*a.bundles.Load())
+	delete(next, name)
+	if contents, err := pemfile.ParseBundle(bundle); err == nil {
+		next[name] = contents.Certificates
+		_ = a.Pool(name).Set(bundle) // The entry's conditions tell of CAs that have all expired.
+	}
+	a.bundles.Store(&next)
+}
+
+// Pool returns the CAs of the named Trust, for [reload.ServerConfig] and [reload.ClientConfig].
+// It trusts nobody until that entry has a bundle, and it needs no Run.
+func (a *Agent) Pool(name string) *reload.Pool {
+	pool, _ := a.pools.LoadOrStore(name, reload.EmptyPool())
+	return pool.(*reload.Pool)
+}
+
+// An issuerCheck follows which bundle has a certificate's issuer. A bundle that never had it may be for other peers.
+type issuerCheck struct {
+	mu sync.Mutex
+	// trustedBy names the Trust that had it last.
+	trustedBy string
+	// err is the result for pair and bundles.
+	pair    *tls.Certificate
+	bundles *bundles
+	err     error
+}
+
+func (c *issuerCheck) check(pair *tls.Certificate, all *bundles) (trustedBy string, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if pair == nil || pair == c.pair && all == c.bundles {
+		return c.trustedBy, c.err
+	}
+	c.pair, c.bundles, c.err = pair, all, nil
+	for _, name := range slices.Sorted(maps.Keys(*all)) {
+		if chain.EndsIn(pair, (*all)[name]) {
+			c.trustedBy = name
+			return name, nil
+		}
+	}
+	if (*all)[c.trustedBy] != nil {
+		c.err = fmt.Errorf("the bundle %s no longer has its issuer, %q", c.trustedBy, pair.Leaf.Issuer)
+	}
+	return c.trustedBy, c.err
+}
+
+// followIssuer has a certificate replaced whose issuer has left its bundle.
+func (c *certificate) followIssuer(ctx context.Context) error {
+	for range latest.Changes(ctx, c.manager.Changed, c.agent.bundles.Changed) {
+		pair := c.manager.Current()
+		_, err := c.issuer.check(pair, c.agent.bundles.Load())
+		c.manager.SetRejected(pair, err)
+	}
 	return nil
 }
 

@@ -158,6 +158,8 @@ type Template struct {
 	IPAddresses    []net.IP
 	URIs           []*url.URL
 	EmailAddresses []string
+	// Verbatim sends DNSNames, URIs and EmailAddresses unchecked and as they are spelled, and leaves it to the signer to judge them.
+	Verbatim bool
 	// RawSubject, a DER name, is sent as it is in place of Subject.
 	RawSubject []byte
 	// ExtraExtensions are sent as they are. Signers may leave them out, as the built-in ones do.
@@ -172,11 +174,12 @@ func (t Template) Normalize() (Template, error) {
 	if err := cmp.Or(subjectErr, extensionsErr); err != nil {
 		return Template{}, err
 	}
-	clean := Template{Subject: subject, RawSubject: slices.Clone(t.RawSubject), ExtraExtensions: extensions}
-	for _, name := range t.DNSNames {
-		if name == "" {
-			continue
-		}
+	clean := Template{Subject: subject, RawSubject: slices.Clone(t.RawSubject), ExtraExtensions: extensions, Verbatim: t.Verbatim}
+	if t.Verbatim {
+		clean.DNSNames, clean.URIs, clean.EmailAddresses = withoutZero(t.DNSNames), withoutZero(t.URIs), withoutZero(t.EmailAddresses)
+		t.DNSNames, t.URIs, t.EmailAddresses = nil, nil, nil
+	}
+	for _, name := range withoutZero(t.DNSNames) {
 		host, isWildcard := strings.CutPrefix(name, "*.")
 		host, err := names.HostName(host)
 		if err != nil {
@@ -207,12 +210,11 @@ func (t Template) Normalize() (Template, error) {
 		}
 		clean.URIs = append(clean.URIs, parsed)
 	}
-	for _, address := range t.EmailAddresses {
-		if address != "" && (!strings.Contains(strings.Trim(address, "@"), "@") || !isPlainASCII(address)) {
+	for _, address := range withoutZero(t.EmailAddresses) {
+		if !strings.Contains(strings.Trim(address, "@"), "@") || !isPlainASCII(address) {
 			return Template{}, fmt.Errorf("%q is not an email address in ASCII", address)
-		} else if address != "" {
-			clean.EmailAddresses = append(clean.EmailAddresses, names.Email(address))
 		}
+		clean.EmailAddresses = append(clean.EmailAddresses, names.Email(address))
 	}
 	clean.DNSNames = distinct(clean.DNSNames, strings.Compare)
 	clean.IPAddresses = distinct(clean.IPAddresses, func(a, b net.IP) int { return bytes.Compare(a, b) })
@@ -246,6 +248,11 @@ func distinct[T any](list []T, compare func(a, b T) int) []T {
 	return slices.CompactFunc(list, func(a, b T) bool { return compare(a, b) == 0 })
 }
 
+func withoutZero[T comparable](list []T) []T {
+	var zero T
+	return slices.DeleteFunc(slices.Clone(list), func(item T) bool { return item == zero })
+}
+
 func isPlainASCII(text string) bool {
 	return !strings.ContainsFunc(text, func(r rune) bool { return r <= ' ' || r >= unicode.MaxASCII })
 }
@@ -266,7 +273,7 @@ func (t Template) subject() (pkix.Name, error) {
 	for _, list := range []*[]string{
 		&name.Country, &name.Organization, &name.OrganizationalUnit, &name.Locality, &name.Province, &name.StreetAddress, &name.PostalCode,
 	} {
-		*list = distinct(slices.DeleteFunc(slices.Clone(*list), func(value string) bool { return value == "" }), strings.Compare)
+		*list = distinct(withoutZero(*list), strings.Compare)
 	}
 	name.Names, name.ExtraNames = nil, slices.Clone(name.ExtraNames)
 	if _, err := asn1.Marshal(name.ToRDNSequence()); err != nil {

@@ -1,5 +1,5 @@
-// Package fake is a Kubernetes CertificateSigningRequest API, its signer and
-// its Nodes, in memory. The certificates are real X.509.
+// Package fake is a Kubernetes CertificateSigningRequest API, its signer,
+// Nodes and ConfigMaps, in memory. The certificates are real X.509.
 //
 // It opens no socket and starts no goroutine unless it is asked to serve HTTP,
 // so it works under [testing/synctest], where a year of rotations takes
@@ -80,11 +80,13 @@ type Cluster struct {
 	cas      atomic.Pointer[authorities]
 	requests *table[*certv1.CertificateSigningRequest]
 	nodes    *table[*corev1.Node]
+	// configMaps are by namespace.
+	configMaps map[string]*table[*corev1.ConfigMap]
 }
 
 // New returns a Cluster with a new CA, no Node and no request.
 func New(config Config) *Cluster {
-	c := &Cluster{config: config, id: rand.Text()}
+	c := &Cluster{config: config, id: rand.Text(), configMaps: map[string]*table[*corev1.ConfigMap]{}}
 	first := newAuthority()
 	c.cas.Store(&authorities{first, []*authority{first}})
 	c.requests = newTable(&c.mu, requestResource(), requestFields, func() *certv1.CertificateSigningRequest {
@@ -116,6 +118,9 @@ func (c *Cluster) CloseWatches() {
 	defer c.mu.Unlock()
 	c.requests.closeWatches()
 	c.nodes.closeWatches()
+	for _, t := range c.configMaps {
+		t.closeWatches()
+	}
 }
 
 // ExpireWatches ends every open watch and forgets the past, so that a watch
@@ -125,6 +130,9 @@ func (c *Cluster) ExpireWatches() {
 	defer c.mu.Unlock()
 	c.requests.expireWatches()
 	c.nodes.expireWatches()
+	for _, t := range c.configMaps {
+		t.expireWatches()
+	}
 }
 
 // now needs the lock.
@@ -135,7 +143,7 @@ type Call struct {
 	User string
 	// Verb is create, get, list, watch, update, patch or delete.
 	Verb string
-	// Resource is certificatesigningrequests or nodes.
+	// Resource is certificatesigningrequests, nodes or configmaps.
 	Resource string
 }
 

@@ -49,8 +49,8 @@ func (c *CSRClient) call(verb string) Call {
 	return Call{User: c.user, Verb: verb, Resource: requestResource().Resource}
 }
 
-// Create files a request, and passes it to [Config.Decide].
-func (c *CSRClient) Create(ctx context.Context, request *certv1.CertificateSigningRequest, _ metav1.CreateOptions) (*certv1.CertificateSigningRequest, error) {
+// Create files a request, and passes it to [Config.Decide]. A dry run does neither.
+func (c *CSRClient) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions) (*certv1.CertificateSigningRequest, error) {
 	return serve(ctx, c.cluster, c.call("create"), func() (*certv1.CertificateSigningRequest, error) {
 		request := request.DeepCopy()
 		if request.Name == "" && request.GenerateName != "" {
@@ -65,8 +65,10 @@ func (c *CSRClient) Create(ctx context.Context, request *certv1.CertificateSigni
 		request.UID, request.CreationTimestamp = types.UID(rand.Text()), metav1.NewTime(c.cluster.now())
 		request.Spec.Username, request.Spec.Groups = c.user, slices.Clone(c.groups)
 		request.Status = certv1.CertificateSigningRequestStatus{}
-		c.cluster.requests.put(request)
-		c.cluster.review(request.DeepCopy())
+		if len(options.DryRun) == 0 {
+			c.cluster.requests.put(request)
+			c.cluster.review(request.DeepCopy())
+		}
 		return request, nil
 	})
 }

@@ -27,6 +27,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/kube"
@@ -83,6 +85,13 @@ func (s *Server) BootstrapKubeconfig() []byte {
 
 // AdminKubeconfig returns a kubeconfig with a new token that may also read and patch every Node.
 func (s *Server) AdminKubeconfig() []byte { return s.kubeconfig(rand.Text(), caller{name: admin}) }
+
+// RESTConfig is [Server.AdminKubeconfig] as a config that dials the Server, and trusts the CAs of this moment.
+func (s *Server) RESTConfig() *rest.Config {
+	config := must(clientcmd.RESTConfigFromKubeConfig(s.AdminKubeconfig()))
+	config.Dial = s.Dial
+	return config
+}
 
 func (s *Server) kubeconfig(token string, user caller) []byte {
 	s.tokens.Store(token, user)
@@ -212,7 +221,7 @@ func (s *Server) routes() http.Handler {
 		if err != nil || runtime.DecodeInto(decoder, body, &request) != nil {
 			return apierrors.NewBadRequest("the body is not a CertificateSigningRequest")
 		}
-		return to.object(s.cluster.CSRsAs(who.name, who.groups...).Create(to.request.Context(), &request, metav1.CreateOptions{}))
+		return to.object(s.cluster.CSRsAs(who.name, who.groups...).Create(to.request.Context(), &request, metav1.CreateOptions{DryRun: to.request.URL.Query()["dryRun"]}))
 	})
 	handle("GET "+requests, version, kind, func(to reply, who caller) error {
 		return listOrWatch(to, s.cluster.CSRsAs(who.name))
@@ -244,6 +253,13 @@ func (s *Server) routes() http.Handler {
 			return err
 		}
 		return to.object((&NodeClient{s.cluster, who.name}).Patch(to.request.Context(), name, kind, patch, metav1.PatchOptions{}))
+	})
+	const configMaps = "/api/v1/namespaces/{namespace}/configmaps"
+	handle("GET "+configMaps, "v1", "ConfigMap", func(to reply, who caller) error {
+		return listOrWatch(to, configMapClient{s.cluster, who.name, to.request.PathValue("namespace")})
+	})
+	handle("GET "+configMaps+"/{name}", "v1", "ConfigMap", func(to reply, who caller) error {
+		return to.object(configMapClient{s.cluster, who.name, to.request.PathValue("namespace")}.Get(to.request.Context(), to.request.PathValue("name")))
 	})
 	handle("GET /api/v1/namespaces/kube-system", "v1", "Namespace", func(to reply, _ caller) error {
 		return to.object(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: metav1.NamespaceSystem, UID: types.UID(s.cluster.ID())}}, nil)

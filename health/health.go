@@ -49,6 +49,8 @@ const (
 	SoleWriter = "SoleWriter"
 	// IssuerValid: no CA above the certificate is near its end.
 	IssuerValid = "IssuerValid"
+	// Trusted: the CA bundle that had the certificate's issuer still has it.
+	Trusted = "Trusted"
 	// Delivered: the output folder, or each target of a CA bundle, is up to date.
 	Delivered = "Delivered"
 	// HooksRun: every hook has succeeded for the certificate.

@@ -1,6 +1,11 @@
 package manager
 
 import (
+	certv1 "k8s.io/api/certificates/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+
 	"cmp"
 	"context"
 	"crypto/tls"
@@ -29,6 +34,8 @@ type pending struct {
 	reason Reason
 	// filed means that the cluster may have it, and refused that it can give no certificate.
 	filed, refused bool
+	// fromReplica means that another replica made it in this run, with whatever credentials it has.
+	fromReplica bool
 	// superseded means that it is no longer needed. It leaves the store, but is
 	// taken up again if a flapping address comes back.
 	superseded bool
@@ -109,16 +116,58 @@ func (l *loop) startAttempt(ctx context.Context) {
 	ctx, cancel := context.WithCancel(ctx)
 	a := &attempt{cancel: cancel, result: make(chan result, 1), started: l.now}
 	l.attempt = a
-	clientFor, request, wake := l.inputs.clientFor, p.request, l.manager.wake
+	clientFor, request, fromReplica, wake := l.inputs.clientFor, p.request, p.fromReplica, l.manager.wake
 	go func() {
 		var r result
 		var client csr.Client
-		client, r.err = clientFor(credential)
+		if client, r.err = clientFor(credential); !fromReplica {
+			client = &resumingClient{Client: client}
+		}
 		if r.err == nil {
 			r.pair, r.err = request.Obtain(ctx, client, func(stage csr.Stage) { a.stage.Store(&stage); wake.Send() })
 		}
 		a.result <- r
 	}()
+}
+
+var errOtherRequester = errors.New("other credentials filed it")
+
+// A resumingClient does not wait on a CSR that other credentials filed, since an approver judges a CSR by who filed it.
+type resumingClient struct {
+	csr.Client
+	// resumed is the CSR that was there already, until its requester has been compared.
+	resumed *certv1.CertificateSigningRequest
+}
+
+func (c *resumingClient) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions,
+) (*certv1.CertificateSigningRequest, error) {
+	created, err := c.Client.Create(ctx, request, options)
+	if apierrors.IsAlreadyExists(err) {
+		c.resumed = request
+	}
+	return created, err
+}
+
+// List learns who the client is from a dry run, in which the API server fills in the requester and stores nothing.
+func (c *resumingClient) List(ctx context.Context, options metav1.ListOptions) (*certv1.CertificateSigningRequestList, error) {
+	list, err := c.Client.List(ctx, options)
+	if err != nil || c.resumed == nil || len(list.Items) != 1 {
+		return list, err
+	}
+	if found := &list.Items[0]; found.Spec.Username != "" && csrobject.Condition(found, certv1.CertificateApproved) == nil {
+		probe := c.resumed.DeepCopy()
+		probe.Name = probe.Name[:len(probe.Name)-1] + "x" // A dry run needs a free name too.
+		probe, err = c.Client.Create(ctx, probe, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+		switch {
+		case apierrors.IsBadRequest(err) || apierrors.IsForbidden(err): // An admission webhook may refuse dry runs.
+		case err != nil:
+			return nil, err
+		case probe.Spec.Username != found.Spec.Username || !sets.New(probe.Spec.Groups...).Equal(sets.New(found.Spec.Groups...)):
+			return nil, fmt.Errorf("%w, as %q", errOtherRequester, found.Spec.Username)
+		}
+	}
+	c.resumed = nil
+	return list, nil
 }
 
 func (l *loop) replacePending() error {
@@ -140,6 +189,16 @@ func (l *loop) stopAttempt() {
 		l.attempt.cancel()
 		<-l.attempt.result
 		l.endAttempt()
+	}
+}
+
+const staleAfter = 15 * time.Minute
+
+// stopStaleAttempt has a CSR that nobody approves taken up again, since the credentials may have been replaced meanwhile.
+func (l *loop) stopStaleAttempt() {
+	if a := l.attempt; a != nil && *cmp.Or(a.stage.Load(), new(csr.Stage)) == csr.AwaitingApproval && l.now.Sub(a.started) >= staleAfter {
+		l.stopAttempt()
+		l.backoff.apiErrors.Reset()
 	}
 }
 
@@ -179,6 +238,9 @@ func (l *loop) conclude(ctx context.Context, r result) {
 		if taken {
 			l.publishAnswer()
 		}
+	case errors.Is(r.err, errOtherRequester):
+		p.refused = true
+		l.config.Logger.Info("giving the pending request up", "why", r.err)
 	case errors.Is(r.err, keys.ErrLost):
 		// The pending key cannot sign its CSR, so the next attempt makes another.
 		p.refused = true
@@ -216,7 +278,7 @@ func (l *loop) takeLifetimeLimit(ended *csr.Error) bool {
 func (l *loop) refuse(cause Cause, err error) {
 	l.pending.refused = true
 	l.report.failed(cause, err)
-	l.backoff.refused(l.pending.names, l.now, l.current)
+	l.backoff.refused(l.pending.names, l.now, cmp.Or(l.config.RefusalBackoff, refusalBackoff(l.now, l.current)))
 }
 
 // receive checks an answer, and takes it if it is no worse than the current certificate.

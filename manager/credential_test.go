@@ -1,11 +1,17 @@
 package manager_test
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	certv1 "k8s.io/api/certificates/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
@@ -131,4 +137,57 @@ func TestSupersedeReplacesOnlyAPendingRequest(t *testing.T) {
 		s.wantRequests(2)
 		s.wantAllWell()
 	})
+}
+
+func TestOnlyTheCredentialsThatFiledACSRResumeIt(t *testing.T) {
+	for name, c := range map[string]struct {
+		user, group string
+		restart     bool
+		requests    int
+	}{
+		"the same": {"first", "a", true, 1}, "another user": {"second", "a", true, 2}, "another group": {"first", "b", true, 2},
+		"the same, running": {"first", "a", false, 1}, "another user, running": {"second", "a", false, 2},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inScene(t, func(s *scene) {
+				var client atomic.Pointer[fake.CSRClient]
+				client.Store(s.cluster.CSRsAs("first", "a"))
+				s.config.Client, s.config.ClientFor = nil, func(*tls.Certificate) (csr.Client, error) { return client.Load(), nil }
+				s.set(manually)
+				s.start()
+				client.Store(s.cluster.CSRsAs(c.user, c.group))
+				if c.restart {
+					s.stop()
+					s.start()
+				} else {
+					pass(20 * time.Minute)
+				}
+				s.wantRequests(c.requests)
+				s.approve()
+				s.wantAllWell()
+			})
+		})
+	}
+}
+
+func TestACSRIsResumedWhereDryRunsAreRefused(t *testing.T) {
+	inScene(t, func(s *scene) {
+		s.set(manually)
+		s.start()
+		s.stop()
+		s.config.Client = noDryRuns{s.cluster.CSRs()}
+		s.start()
+		s.approve()
+		s.wantAllWell()
+		s.wantRequests(1)
+	})
+}
+
+type noDryRuns struct{ csr.Client }
+
+func (c noDryRuns) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions) (*certv1.CertificateSigningRequest, error) {
+	if len(options.DryRun) > 0 {
+		return nil, apierrors.NewBadRequest("a webhook does not support dry run")
+	}
+	return c.Client.Create(ctx, request, options)
 }

@@ -144,9 +144,9 @@ func (p *backoff) apiFailed(asked names.Set, now time.Time, retryAfter time.Dura
 	p.retryAfter = now.Add(retryAfter)
 }
 
-func (p *backoff) refused(asked names.Set, now time.Time, current *certificate) {
+func (p *backoff) refused(asked names.Set, now time.Time, pace jitter.Backoff) {
 	p.apiErrors.Reset()
-	p.refusals.Backoff = refusalBackoff(now, current)
+	p.refusals.Backoff = pace
 	p.failedNames, p.afterAnswer = asked, now.Add(p.refusals.Fail())
 }
 

@@ -57,8 +57,8 @@ func TestFlappingBeforeApprovalIsOneRequestAndFewCalls(t *testing.T) {
 					pass(time.Second)
 				}
 				s.wantRequests(2)
-				// Ten changes at once and one a minute, each with a create, a list and a watch.
-				if got := len(s.callTimes()); got > 2+(10+10)*3 {
+				// Ten changes at once and one a minute, each with a create, a list, a dry run and a watch.
+				if got := len(s.callTimes()); got > 2+(10+10)*4 {
 					s.t.Errorf("%d API calls", got)
 				}
 				s.ask("b.test")

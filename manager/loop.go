@@ -100,6 +100,7 @@ func (l *loop) run(ctx context.Context) {
 		case <-l.nextAlarm():
 		case <-poll.C:
 			l.saver.shouldLoad = l.saver.shouldLoad || storeChanges == nil
+
 		case <-storeChanges:
 			l.saver.shouldLoad = true
 		case <-l.saver.overdue():
@@ -175,6 +176,7 @@ func (l *loop) completeChain() bool {
 func (l *loop) act(ctx context.Context) {
 	switch l.decision.state {
 	case Requesting:
+		l.stopStaleAttempt()
 		l.startAttempt(ctx)
 	case Throttled:
 		// An answer for the previous names may beat the current certificate, so a running attempt goes on.
@@ -198,6 +200,9 @@ func (l *loop) nextAlarm() <-chan time.Time {
 	candidates := []time.Time{l.decision.until, l.saver.retryAt}
 	if c := l.current; c != nil {
 		candidates = append(candidates, c.due, c.leaf.NotAfter, c.leaf.NotBefore.Add(-clockSkew))
+	}
+	if l.attempt != nil {
+		candidates = append(candidates, l.attempt.started.Add(staleAfter))
 	}
 	candidates = slices.DeleteFunc(candidates, func(at time.Time) bool { return !at.After(l.now) })
 	if len(candidates) == 0 {

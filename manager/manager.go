@@ -255,6 +255,8 @@ type Config struct {
 	// Keys, in place of KeyType, makes the keys. The Store needs it too.
 	Keys   keys.Provider
 	Window jitter.Window
+	// RefusalBackoff follows a denial or a bad answer. Zero means [jitter.RefusalBackoff].
+	RefusalBackoff jitter.Backoff
 
 	// Client reaches the API. It can come later: see [Manager.SetClient].
 	Client csr.Client

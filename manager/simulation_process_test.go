@@ -133,7 +133,12 @@ func (p *process) SavePending(pending *store.Pending) error {
 }
 
 func (p *process) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions) (*certv1.CertificateSigningRequest, error) {
-	return effect(p, func() { p.w.called(); p.w.requested(request) }, func() (*certv1.CertificateSigningRequest, error) {
+	note := func() {
+		if p.w.called(); len(options.DryRun) == 0 {
+			p.w.requested(request)
+		}
+	}
+	return effect(p, note, func() (*certv1.CertificateSigningRequest, error) {
 		return p.api.Create(ctx, request, options)
 	})
 }

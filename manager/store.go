@@ -398,7 +398,7 @@ func (l *loop) reconcilePending(stored *store.Pending) {
 		l.saver.saved, l.saver.uncertain = nil, false
 	case saved != nil && saved.Name == stored.Name || l.own.hasKey(stored):
 	default:
-		found := &pending{Pending: stored, filed: true}
+		found := &pending{Pending: stored, filed: true, fromReplica: true}
 		l.recognize(found)
 		if found.fits(l.wanted) || l.wanted == nil {
 			l.stopAttempt()

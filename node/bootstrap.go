@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"regexp"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -19,8 +18,6 @@ import (
 	"github.com/certrotor/certrotor/hostkey"
 	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/kube"
-	"github.com/certrotor/certrotor/internal/kube/csrobject"
-	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/manager"
@@ -61,7 +58,7 @@ type renewingHost struct {
 func (h *renewingHost) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions,
 ) (*certv1.CertificateSigningRequest, error) {
 	created, err := h.Client.Create(ctx, request, options)
-	if !apierrors.IsForbidden(err) {
+	if !apierrors.IsForbidden(err) || len(options.DryRun) > 0 {
 		return created, err
 	}
 	shared, sharedErr := h.node.connectAs(h.node.config.BootstrapKubeconfig)
@@ -80,6 +77,9 @@ type bootstrapClient struct {
 
 func (b *bootstrapClient) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions,
 ) (*certv1.CertificateSigningRequest, error) {
+	if len(options.DryRun) > 0 {
+		return b.Client.Create(ctx, request, options)
+	}
 	n := b.node
 	if n.ownCertificate() != nil {
 		if err := n.probe(ctx, n.api); err == nil {
@@ -101,9 +101,7 @@ func (b *bootstrapClient) Create(ctx context.Context, request *certv1.Certificat
 		case err == nil || apierrors.IsAlreadyExists(err):
 			n.config.Logger.Info("bootstrapping", "credentials", path)
 			n.enrolment.file.Store(api.endpoint.Load().File)
-			if err != nil && filedWithAnotherToken(ctx, api, request.Name) {
-				n.client.Supersede()
-			}
+
 			return created, err
 		case apierrors.IsUnauthorized(err):
 			problems = append(problems, path+": the API server does not accept its credentials (401)")
@@ -212,22 +210,6 @@ func (n *Node) supersedeBootstrap() {
 	}
 	n.enrolment.tried.Store(now)
 	n.client.Supersede()
-}
-
-// filedWithAnotherToken finds a bootstrap token that was replaced while the node was not running.
-func filedWithAnotherToken(ctx context.Context, api *apiClient, name string) bool {
-	const tokenUser = "system:bootstrap:"
-	token, _ := api.endpoint.Load().Token()
-	id := regexp.MustCompile(`^([a-z0-9]{6})\.[a-z0-9]{16}$`).FindStringSubmatch(token)
-	if id == nil {
-		return false
-	}
-	found, err := api.requests.List(ctx, metav1.ListOptions{FieldSelector: listwatch.ByName(name)})
-	if err != nil || len(found.Items) != 1 || csrobject.IsDecided(&found.Items[0]) {
-		return false
-	}
-	filer, isToken := strings.CutPrefix(found.Items[0].Spec.Username, tokenUser)
-	return isToken && filer != id[1]
 }
 
 // withProof returns api's client for a client certificate's request.

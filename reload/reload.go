@@ -91,6 +91,9 @@ func (f *follower[T]) refresh() Status {
 func (f *follower[T]) run(ctx context.Context) error {
 	if !f.running.CompareAndSwap(false, true) {
 		return errors.New("reload: Run is already running")
+	} else if len(f.paths) == 0 {
+		<-ctx.Done()
+		return nil
 	}
 	defer f.running.Store(false)
 	var reported Status
@@ -247,6 +250,8 @@ type PoolConfig struct {
 type Pool struct {
 	file    follower[x509.CertPool]
 	leftOut retry.Fault
+	// given is the PEM of a Pool without a file.
+	given []byte
 }
 
 // NewPool reads the file once, and treats faults as [NewKeyPair] does.
@@ -262,11 +267,31 @@ func NewPool(config PoolConfig) (*Pool, error) {
 	return p, nil
 }
 
+// EmptyPool returns a Pool with no file, which trusts nobody until [Pool.Set]. It needs no Run.
+func EmptyPool() *Pool {
+	p := new(Pool)
+	p.file.what, p.file.read, p.file.log = "CA pool", p.read, slog.Default()
+	p.file.status.Store(new(Status))
+	return p
+}
+
+// Set replaces the CAs of an [EmptyPool] with those in bundle, which is PEM. After an error the last good ones stay.
+// Calls must not overlap.
+func (p *Pool) Set(bundle []byte) error {
+	if len(p.file.paths) > 0 {
+		return errors.New("reload: the pool follows a file")
+	}
+	p.given = bundle
+	return p.file.refresh().Err
+}
+
 func (p *Pool) read(held *x509.CertPool) (pool *x509.CertPool, notAfter time.Time, err error) {
-	path := p.file.paths[0]
-	data, err := pemfile.ReadFile(path)
-	if err != nil {
-		return nil, notAfter, err
+	path, data := "the bundle", p.given
+	if len(p.file.paths) > 0 {
+		path = p.file.paths[0]
+		if data, err = pemfile.ReadFile(path); err != nil {
+			return nil, notAfter, err
+		}
 	}
 	contents, err := pemfile.ParseBundle(data)
 	if err != nil {

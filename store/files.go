@@ -86,7 +86,7 @@ func (f *Files) checkKeyFiles() error {
 	return nil
 }
 
-// Close releases the lock. If a write hangs, it returns an error after a second,
+// Close releases the lock, and deletes its file. If a write hangs, it returns an error after a second,
 // and the lock goes when that write ends.
 func (f *Files) Close() error {
 	released := make(chan error, 1)
@@ -94,7 +94,7 @@ func (f *Files) Close() error {
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		f.closed = true
-		released <- f.lock.Release()
+		released <- f.lock.Remove()
 	}()
 	select {
 	case err := <-released:

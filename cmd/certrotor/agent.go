@@ -283,7 +283,7 @@ func (f *agentFlags) agentConfig(file *configFile) (agent.Config, error) {
 		config.Node, err = f.node(output)
 		return config, err
 	}
-	fallback := agent.Credentials(credentials{operatorFlags{kubeconfig: f.kubeconfig}})
+	fallback := operatorFlags{kubeconfig: f.kubeconfig}.credentials()
 	for i := range config.Certificates {
 		config.Certificates[i].Credentials = cmp.Or(config.Certificates[i].Credentials, fallback)
 	}

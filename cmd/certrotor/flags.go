@@ -196,15 +196,14 @@ func (f *operatorFlags) dialPatiently(cmd *cobra.Command) (*kube.Conn, error) {
 	return conn.Patient(func(err error) { cmd.PrintErrf("warning: %v; waiting\n", err) }), nil
 }
 
-// credentials are operatorFlags for package agent.
-type credentials struct{ operatorFlags }
-
-func (c credentials) RESTConfig() (*rest.Config, error) { return c.restConfig() }
+func (f operatorFlags) credentials() agent.Credentials {
+	return agent.Kubeconfig{Path: f.kubeconfig, Context: f.context}
+}
 
 // ifGiven returns nil if the flags name no credentials.
 func (f operatorFlags) ifGiven() agent.Credentials {
 	if f == (operatorFlags{}) {
 		return nil
 	}
-	return credentials{f}
+	return f.credentials()
 }

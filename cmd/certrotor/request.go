@@ -48,7 +48,7 @@ func newRequestCommand(a *app) *cobra.Command {
 			if err := cmp.Or(err, d.validate()); err != nil {
 				return err
 			}
-			certificate.Credentials, d.log = credentials{f.operator}, a.log
+			certificate.Credentials, d.log = f.operator.credentials(), a.log
 			return d.run(cmd.Context(), agent.Config{Dir: certificate.Dir, Certificates: []agent.Certificate{certificate}})
 		},
 	}

@@ -20,6 +20,8 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"k8s.io/klog/v2"
+
 	"github.com/certrotor/certrotor/compat/certificate"
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/test/testpki"
@@ -54,7 +56,7 @@ func exported(path string) map[string]string {
 				describe(name+"."+method.Name(), method.Type())
 			}
 		default:
-			api[name] = types.TypeString(t, types.RelativeTo(pkg))
+			api[name] = strings.ReplaceAll(types.TypeString(t, types.RelativeTo(pkg)), "k8s.io/client-go/util/certificate.", "")
 		}
 	}
 	for _, name := range pkg.Scope().Names() {
@@ -102,7 +104,7 @@ func TestRestartResumesTheRequestAndDamageIsPassedOver(t *testing.T) {
 	p, dir := newProgram(t, libraries["certrotor"]), t.TempDir()
 	files := testpki.Must(certificate.NewFileStore("agent", dir, dir, "", ""))
 	testpki.Must(0, os.WriteFile(files.CurrentPath(), nil, 0o600))
-	p.CertificateStore = files
+	p.CertificateStore = faultyStore{files, new(daemon)}
 	p.cluster.Configure(fake.Config{})
 	p.open().Start()
 	testrun.Await(t, "a request", func() bool { return len(p.cluster.Requests()) > 0 })
@@ -122,4 +124,44 @@ func TestStoredBootstrapPairIsStillReplaced(t *testing.T) {
 	p.BootstrapCertificatePEM, p.BootstrapKeyPEM = p.stored.Cert, p.stored.Key
 	p.open().Start()
 	p.await("another pair in the store", func() bool { return !bytes.Equal(p.stored.Cert, p.BootstrapCertificatePEM) })
+}
+
+func TestPlainKlogGetsTheNameAndNothingButFailures(t *testing.T) {
+	var log testrun.Log
+	defer klog.CaptureState().Restore()
+	klog.LogToStderr(false)
+	klog.SetOutput(io.Discard)
+	klog.SetOutputBySeverity("INFO", &log)
+	p := newProgram(t, libraries["certrotor"])
+	p.Ctx, p.Name = nil, "tunnel"
+	rotate := p.open().Manager.(interface{ RotateCerts() (bool, error) }).RotateCerts
+	testpki.Must(rotate())
+	klog.Flush()
+	p.want("lines for an issuance", fmt.Sprint(log.Count("\n")), "0")
+	p.cluster.Configure(fake.Config{Decide: fake.DenyAll})
+	testpki.Must(rotate())
+	klog.Flush()
+	p.want("lines for a denial", fmt.Sprint(log.Count("\n"), log.Count("was denied"), log.Count(`logger="tunnel"`)), "1 1 1")
+}
+
+func TestCurrentMendsTheFile(t *testing.T) {
+	for name, damage := range map[string]func(path string) error{
+		"truncated":     func(path string) error { return os.Truncate(path, 0) },
+		"half switched": func(path string) error { return os.Rename(path, strings.Replace(path, "-current", "-updated", 1)) },
+		"from another mount": func(path string) error {
+			target := testpki.Must(os.Readlink(path))
+			return errors.Join(os.Remove(path), os.Symlink("/elsewhere/"+target, path))
+		},
+	} {
+		dir, ca := t.TempDir(), testpki.NewCA("ca")
+		files := testpki.Must(certificate.NewFileStore("agent", dir, dir, "", ""))
+		for _, pair := range []testpki.Pair{ca.Leaf(), ca.Leaf()} {
+			testpki.Must(files.Update(pair.Cert, pair.Key))
+		}
+		testpki.Must(0, damage(files.CurrentPath()))
+		current := testpki.Must(files.Current())
+		if stored, err := loadValid(files.CurrentPath()); err != nil || !stored.Leaf.Equal(current.Leaf) {
+			t.Errorf("%s: the file does not hold the pair: %v", name, err)
+		}
+	}
 }

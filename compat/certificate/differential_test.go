@@ -8,10 +8,11 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"os"
 	"path/filepath"
-	"reflect"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -20,10 +21,17 @@ import (
 
 	certv1 "k8s.io/api/certificates/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes"
+	clientfake "k8s.io/client-go/kubernetes/fake"
 	"k8s.io/client-go/rest"
+	clienttesting "k8s.io/client-go/testing"
+	clocktesting "k8s.io/utils/clock/testing"
 
 	"github.com/certrotor/certrotor/compat/certificate"
+	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
@@ -142,6 +150,121 @@ var scenarios = map[string]func(*program){
 		p.awaitCertificate("a.test")
 		p.want("ServerHealthy", fmt.Sprint(p.ServerHealthy()), "true")
 	},
+	"a first request waits": func(p *program) {
+		p.cluster.Configure(fake.Config{})
+		p.open().Start()
+		p.want("ServerHealthy", fmt.Sprint(len(p.requestsAtRest()), p.ServerHealthy()), "1 false")
+	},
+	"a gateway's 500": func(p *program) {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "down", http.StatusInternalServerError) }))
+		p.t.Cleanup(server.Close)
+		p.ClientsetFn = func(*tls.Certificate) (kubernetes.Interface, error) {
+			return kubernetes.NewForConfig(&rest.Config{Host: server.URL})
+		}
+		p.open().Start()
+		p.await("a failure", func() bool { return p.failures > 0 })
+		p.want("ServerHealthy", fmt.Sprint(p.ServerHealthy()), "false")
+	},
+	"the pointer through Start": func(p *program) {
+		p.stored = testpki.NewCA("ca").Leaf(func(c *x509.Certificate) {
+			c.Subject, c.DNSNames, c.IPAddresses = p.Template.Subject, p.Template.DNSNames, nil
+		})
+		before := p.open().Current()
+		p.Start()
+		p.want("at rest", fmt.Sprint(len(p.requestsAtRest()), p.Current() == before), "0 true")
+	},
+	"Update fails": func(p *program) {
+		disk := &daemon{diskFull: true}
+		dir := p.t.TempDir()
+		p.CertificateStore = faultyStore{testpki.Must(p.newFileStore("agent", dir, dir, "", "")), disk}
+		p.open().Start()
+		p.await("a failure", func() bool { return p.failures > 0 })
+		p.want("Current", commonName(p.Current()), "none")
+		disk.locked(func() { disk.diskFull = false })
+		p.awaitCertificate("a.test")
+	},
+	"odd names": func(p *program) {
+		p.Template.DNSNames = []string{" b.test", "127.0.0.1", "Node-1.Example.com.", "a.test", "host:10250"}
+		p.open().Start()
+		p.awaitCertificate("a.test")
+		p.want("the names", fmt.Sprintf("%q %d", p.Current().Leaf.DNSNames, len(p.requestsAtRest())), fmt.Sprintf("%q 1", p.Template.DNSNames))
+	},
+	"a name that cannot be sent": func(p *program) {
+		p.Template.DNSNames = []string{"bücher.test"}
+		p.open().Start()
+		p.await("a failure", func() bool { return p.failures > 0 })
+	},
+	"an empty template": func(p *program) {
+		p.Template = new(x509.CertificateRequest)
+		p.open().Start()
+		testrun.Await(p.t, "a certificate", func() bool { return p.Current() != nil })
+	},
+	"a signer's clock is ahead": func(p *program) {
+		p.cluster.Configure(fake.Config{Decide: fake.ApproveAll, Clock: clocktesting.NewFakePassiveClock(time.Now().Add(time.Hour))})
+		p.open().Start()
+		p.awaitCertificate("a.test")
+	},
+	"no signer and no client": func(p *program) {
+		p.stored, p.ClientsetFn, p.SignerName = testpki.NewCA("ca").Leaf(), nil, ""
+		p.want("Current", commonName(p.open().Current()), "leaf")
+	},
+	"RotateCerts": func(p *program) {
+		rotate := p.open().Manager.(interface{ RotateCerts() (bool, error) }).RotateCerts
+		for _, decide := range []fake.Verdict{fake.Approved, fake.Denied, fake.Approved} {
+			p.cluster.Configure(fake.Config{Decide: func(*certv1.CertificateSigningRequest) fake.Verdict { return decide }})
+			before := p.Current()
+			ok, err := rotate()
+			p.want("the result", fmt.Sprint(ok, err, p.Current() != before), fmt.Sprint(decide == fake.Approved, nil, decide == fake.Approved))
+		}
+		p.want("requests", fmt.Sprint(len(p.requestsAtRest())), "3")
+		p.wantCredentials("none", "agent")
+	},
+	"a wrapper renames the CSR": func(p *program) {
+		p.ClientsetFn = func(*tls.Certificate) (kubernetes.Interface, error) {
+			return clientset{client: renaming{p.cluster.CSRs()}}, nil
+		}
+		p.open().Start()
+		p.awaitCertificate("a.test")
+	},
+	"a fake has objects without names": func(p *program) {
+		p.ClientsetFn = func(*tls.Certificate) (kubernetes.Interface, error) { return nameless(p.cluster), nil }
+		p.open().Start()
+		p.awaitCertificate("a.test")
+	},
+	"the folder holds only the pair": func(p *program) {
+		dir := p.t.TempDir()
+		p.CertificateStore = testpki.Must(p.newFileStore("agent", dir, dir, "", ""))
+		p.open()
+		p.want("files without a pair", fmt.Sprint(len(testpki.Must(os.ReadDir(dir)))), "0")
+		expired := testpki.NewCA("ca").Leaf(testpki.Valid(-2*time.Hour, -time.Hour))
+		p.BootstrapCertificatePEM, p.BootstrapKeyPEM = expired.Cert, expired.Key
+		p.open()
+		p.want("files with one", fmt.Sprint(len(testpki.Must(os.ReadDir(dir)))), "2")
+	},
+	"the bootstrap pair replaces an expired one": func(p *program) {
+		p.stored = testpki.NewCA("ca").Leaf(testpki.Valid(-2*time.Hour, -time.Hour))
+		pair := testpki.NewCA("ca").Leaf()
+		p.BootstrapCertificatePEM, p.BootstrapKeyPEM = pair.Cert, pair.Key
+		p.open().locked(func() { p.want("the store", string(p.stored.Cert), string(pair.Cert)) })
+	},
+	"a named pair is not copied": func(p *program) {
+		dir, ca := p.t.TempDir(), testpki.NewCA("ca")
+		for range 2 {
+			pair := ca.Leaf()
+			testfiles.Write(dir+"/named.pem", pair.Cert, pair.Key)
+			p.CertificateStore, p.ClientsetFn = testpki.Must(p.newFileStore("agent", dir, dir, dir+"/named.pem", dir+"/named.pem")), nil
+			p.want("the named pair is current", fmt.Sprint(p.open().Current().Leaf.Equal(pair.TLS.Leaf)), "true")
+		}
+	},
+	"either store": func(p *program) {
+		for _, other := range libraries {
+			dir := p.t.TempDir()
+			p.CertificateStore = testpki.Must(other.newFileStore("agent", dir, dir, "", ""))
+			p.open().Start()
+			p.awaitCertificate("a.test")
+			p.Stop()
+		}
+	},
 	"Stop": func(p *program) { wantStopped(p, func() { p.Stop(); p.Stop() }) },
 	"Ctx": func(p *program) {
 		ctx, cancel := context.WithCancel(*p.Ctx)
@@ -163,7 +286,7 @@ var scenarios = map[string]func(*program){
 		dir, keyDir, ca := p.t.TempDir(), p.t.TempDir(), testpki.NewCA("ca")
 		files := testpki.Must(p.newFileStore("agent", dir, keyDir, filepath.Join(dir, "named.crt"), filepath.Join(dir, "named.key")))
 		_, err := files.Current()
-		p.want("when empty", fmt.Sprint(reflect.TypeOf(err) == reflect.TypeOf(p.empty)), "true")
+		p.want("when empty", fmt.Sprintf("%T", err), fmt.Sprintf("%T", p.empty))
 		wantPair := func(pair testpki.Pair) {
 			p.t.Helper()
 			p.want("the serial", testpki.Must(files.Current()).Leaf.SerialNumber.String(), pair.TLS.Leaf.SerialNumber.String())
@@ -199,4 +322,30 @@ func wantStopped(p *program, stop func()) {
 	time.Sleep(100 * time.Millisecond)
 	wanted.Store(template("b.test"))
 	p.want("after the end", fmt.Sprint(len(p.requestsAtRest()), p.Current().Leaf.DNSNames), "1 [a.test]")
+}
+
+type renaming struct{ csr.Client }
+
+func (c renaming) Create(ctx context.Context, request *certv1.CertificateSigningRequest, options metav1.CreateOptions) (*certv1.CertificateSigningRequest, error) {
+	request.Name, request.GenerateName = "", "own-"
+	return c.Client.Create(ctx, request, options)
+}
+
+// nameless answers as adopters' own fakes do: with a UID, and in a watch with a status.
+func nameless(cluster *fake.Cluster) kubernetes.Interface {
+	api, bare := clientfake.NewClientset(), certv1.CertificateSigningRequest{ObjectMeta: metav1.ObjectMeta{UID: "one"}}
+	api.PrependReactor("create", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
+		_, err := cluster.CSRs().Create(context.Background(), action.(clienttesting.CreateAction).GetObject().(*certv1.CertificateSigningRequest), metav1.CreateOptions{})
+		return true, bare.DeepCopy(), err
+	})
+	api.PrependReactor("list", "*", func(clienttesting.Action) (bool, runtime.Object, error) {
+		return true, &certv1.CertificateSigningRequestList{Items: []certv1.CertificateSigningRequest{bare}}, nil
+	})
+	api.PrependWatchReactor("*", func(clienttesting.Action) (bool, watch.Interface, error) {
+		answer, watcher := bare.DeepCopy(), watch.NewFakeWithChanSize(1, false)
+		answer.Status = cluster.Requests()[0].Status
+		watcher.Add(answer)
+		return true, watcher, nil
+	})
+	return api
 }

@@ -1,164 +1,150 @@
 package certificate
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"crypto"
-	"crypto/ecdsa"
-	"crypto/rsa"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
-	"time"
+	"sync/atomic"
 
 	"k8s.io/client-go/util/keyutil"
 	"k8s.io/klog/v2"
 
-	"github.com/certrotor/certrotor/csr"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
-	"github.com/certrotor/certrotor/internal/wallclock"
-	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/store"
 )
 
-// nativeStore also returns how often to load it.
-func nativeStore(s Store) (manager.Store, time.Duration) {
-	switch s := s.(type) {
-	case nil:
-		return new(store.Memory), 0
-	case *fileStore:
-		return s, wallclock.FilePoll
-	}
-	return &ownStore{theirs: s}, 0
-}
-
-// An ownStore is a program's own Store. That has room for a pair alone, so the rest stays in memory.
-type ownStore struct {
-	store.Memory
+// A programStore is the manager's view of the program's Store. As with client-go, that is
+// read once, and written at each rotation. If it names its file, that file is watched for damage.
+type programStore struct {
 	theirs Store
+	// memory has what theirs holds, and the pending request if there are no files.
+	memory store.Memory
+	files  *store.Config
+	// inFile means that the current file has held the pair.
+	inFile atomic.Bool
 	// wanted is the first template's names.
 	wanted names.Set
 }
 
-func (s *ownStore) Load() (store.State, error) {
-	state, _ := s.Memory.Load()
-	pair, err := s.theirs.Current()
-	if _, empty := errors.AsType[*NoCertKeyError](err); empty || err == nil && (pair == nil || len(pair.Certificate) == 0) {
-		return store.State{Pending: state.Pending}, nil
-	} else if err != nil {
-		return store.State{}, err
+func openStore(theirs Store) (*programStore, error) {
+	s := &programStore{theirs: theirs}
+	if theirs == nil {
+		return s, nil
 	}
-	if state.Current == nil || !bytes.Equal(state.Current.Pair.Certificate[0], pair.Certificate[0]) {
-		state.Current = &store.Entry{Pair: pair}
-		// With no record of the request, a name that the signer added must not cost a new one at each start.
-		if leaf, err := x509.ParseCertificate(pair.Certificate[0]); err == nil && len(s.wanted.Without(names.Of(leaf))) == 0 {
-			state.Current.Requested = s.wanted
+	if named, ok := theirs.(FileStore); ok {
+		if files, ok := store.Named(named.CurrentPath()); ok && disk.CheckPrefix(files.Prefix) == nil {
+			s.files = &files
 		}
+	}
+	pair, err := theirs.Current()
+	if _, empty := errors.AsType[*NoCertKeyError](err); empty || err == nil && (pair == nil || len(pair.Certificate) == 0) {
+		return s, nil
+	}
+	if err == nil && pair.Leaf == nil {
+		pair = new(*pair)
+		pair.Leaf, err = x509.ParseCertificate(pair.Certificate[0])
+	}
+	return s, cmp.Or(err, s.memory.Save(store.Entry{Pair: pair}))
+}
+
+// pair returns what the program's Store holds, or nil.
+func (s *programStore) pair() *tls.Certificate {
+	state, _ := s.memory.Load()
+	return cmp.Or(state.Current, new(store.Entry)).Pair
+}
+
+func sameLeaf(a, b *tls.Certificate) bool { return a != nil && b != nil && a.Leaf.Equal(b.Leaf) }
+
+func (s *programStore) Load() (store.State, error) {
+	state, _ := s.memory.Load()
+	if s.files != nil {
+		s.readFiles(&state)
+	}
+	// With no record of the request, a name that the signer added must not cost a new one at each start.
+	if c := state.Current; c != nil && c.Requested == nil && len(s.wanted.Without(names.Of(c.Pair.Leaf))) == 0 {
+		state.Current = &store.Entry{Pair: c.Pair, Requested: s.wanted}
 	}
 	return state, nil
 }
 
-func (s *ownStore) Save(entry store.Entry) error {
+// readFiles adds what only the files tell: the pending request, the notes, damage, and another process's certificate.
+func (s *programStore) readFiles(state *store.State) {
+	onDisk, err := store.Read(*s.files)
+	if err != nil {
+		return
+	}
+	if _, err := os.Stat(s.files.CurrentPath()); err != nil {
+		onDisk.Current = nil
+	}
+	state.Pending = onDisk.Pending
+	switch found := cmp.Or(onDisk.Current, new(store.Entry)); {
+	case sameLeaf(found.Pair, s.pair()) && !isUnreadable(*s.files):
+		s.inFile.Store(true)
+		if state.Current.Requested == nil {
+			state.Current = found
+		}
+	case !s.inFile.Load():
+	case found.Pair == nil || isUnreadable(*s.files):
+		state.Current, state.Damage = nil, onDisk.Damage
+	default:
+		state.Current = found
+		_ = s.memory.Save(*found)
+	}
+}
+
+// isUnreadable reports whether a kubeconfig that names the current file would fail.
+func isUnreadable(files store.Config) bool {
+	_, err := tls.LoadX509KeyPair(files.CurrentPath(), files.CurrentPath())
+	return err != nil
+}
+
+func (s *programStore) Save(entry store.Entry) error {
 	// Stores expect the key in SEC 1 or PKCS #1, as client-go gives it.
 	key, err := keyutil.MarshalPrivateKeyToPEM(entry.Pair.PrivateKey)
-	if err == nil {
-		_, err = s.theirs.Update(pemfile.EncodeCertificates(entry.Pair.Certificate...), key)
+	if err != nil {
+		return err
+	}
+	return s.update(entry, pemfile.EncodeCertificates(entry.Pair.Certificate...), key)
+}
+
+func (s *programStore) update(entry store.Entry, cert, key []byte) (err error) {
+	if ours, ok := s.theirs.(*fileStore); ok {
+		err = ours.save(entry) // This keeps the notes.
+	} else if s.theirs != nil {
+		_, err = s.theirs.Update(cert, key)
 	}
 	if err != nil {
 		return err
 	}
-	return s.Memory.Save(entry)
+	s.inFile.Store(s.files != nil && !isUnreadable(*s.files))
+	return s.memory.Save(entry)
 }
 
-// bootstrapPair goes into an empty store too, since a kubeconfig may name that store's file.
-func (a *adapter) bootstrapPair() (*tls.Certificate, error) {
-	c := a.config
-	if len(c.BootstrapCertificatePEM) == 0 || len(c.BootstrapKeyPEM) == 0 {
-		return nil, nil
+func (s *programStore) SavePending(pending *store.Pending) error {
+	if s.files == nil {
+		return s.memory.SavePending(pending)
 	}
-	pair, err := pemfile.ParsePair(nil, c.BootstrapCertificatePEM, c.BootstrapKeyPEM)
-	if c.CertificateStore != nil {
-		stored, storeErr := c.CertificateStore.Current()
-		if stored != nil {
-			return pair, nil // A bad bootstrap pair is not needed.
-		}
-		if _, empty := errors.AsType[*NoCertKeyError](storeErr); empty && err == nil {
-			if _, err := c.CertificateStore.Update(c.BootstrapCertificatePEM, c.BootstrapKeyPEM); err != nil {
-				a.native.Logger.Warn("cannot store the bootstrap pair", "error", err)
-			}
-		}
+	return withLock(*s.files, func(files *store.Files) error { return files.SavePending(pending) })
+}
+
+// withLock locks the files for one call alone: programs open several stores on one folder, and close none.
+// It waits up to two seconds for another call.
+func withLock(config store.Config, use func(*store.Files) error) error {
+	var files *store.Files
+	if err := retry.Briefly(store.ErrLocked, 200).Do(context.Background(), func() (err error) { files, err = store.Open(config); return err }); err != nil {
+		return err
 	}
-	if err != nil {
-		return nil, fmt.Errorf("the bootstrap pair: %w", err)
-	}
-	return pair, nil
+	return errors.Join(use(files), files.Close())
 }
 
-// A generator is the keys.Provider for [Config.GenerateKey]. One goroutine uses it at a time.
-type generator struct {
-	generate func() (crypto.Signer, error)
-	next     crypto.Signer
-}
-
-// peek returns the key that Generate will.
-func (g *generator) peek() (key crypto.Signer, err error) {
-	g.next, err = g.Generate()
-	return g.next, err
-}
-
-func (g *generator) Generate() (crypto.Signer, error) {
-	if key := g.next; key != nil {
-		g.next = nil
-		return key, nil
-	}
-	if g.generate == nil {
-		return csr.P256.Generate()
-	}
-	key, err := g.generate()
-	if err := cmp.Or(err, checkStrength(key)); err != nil {
-		return nil, err
-	}
-	return key, nil
-}
-
-func checkStrength(key crypto.Signer) error {
-	switch key := key.(type) {
-	case *rsa.PrivateKey:
-		if key != nil && key.N.BitLen() >= 2048 {
-			return nil
-		}
-	case *ecdsa.PrivateKey:
-		if key != nil && key.Params().BitSize >= 256 {
-			return nil
-		}
-	}
-	return errors.New("GenerateKey must return an RSA key of at least 2048 bits, or an ECDSA key of at least 256")
-}
-
-// Encode takes any plain key, so that a pending one is always resumed.
-func (*generator) Encode(key crypto.Signer) (*pem.Block, error) {
-	der, err := x509.MarshalPKCS8PrivateKey(key)
-	return &pem.Block{Type: "PRIVATE KEY", Bytes: der}, err
-}
-
-func (*generator) Decode(*pem.Block) (crypto.Signer, error) { return nil, errors.ErrUnsupported }
-
-// A FileStore is a Store in the kubelet's layout.
-type FileStore interface {
-	Store
-	// CurrentPath is the file with the current chain and its key.
-	CurrentPath() string
-}
-
-// A fileStore locks its files for each call alone: programs open several on one folder, and close none.
 type fileStore struct {
 	files store.Config
 	// firstPairs are the certificate and key files to start from, in order.
@@ -197,8 +183,20 @@ func (s *fileStore) config() store.Config {
 
 func (s *fileStore) CurrentPath() string { return s.files.CurrentPath() }
 
+// Current mends a current file that is damaged or was left half switched, since callers go on to read that file.
 func (s *fileStore) Current() (*tls.Certificate, error) {
-	state, err := store.Read(s.config())
+	config := s.config()
+	state, err := store.Read(config)
+	_, currentErr := os.Lstat(config.CurrentPath())
+	_, updatedErr := os.Lstat(filepath.Join(config.Dir, config.Prefix+"-updated.pem"))
+	if err == nil && (currentErr == nil || updatedErr == nil) && isUnreadable(config) {
+		err = withLock(config, func(files *store.Files) (err error) {
+			if state, err = files.Load(); err == nil && state.Current != nil && isUnreadable(config) {
+				return files.Save(*state.Current)
+			}
+			return err
+		})
+	}
 	if state.Damage != nil {
 		s.log.Info("Passed over damaged files", "err", state.Damage)
 	}
@@ -214,7 +212,7 @@ func (s *fileStore) Current() (*tls.Certificate, error) {
 func (s *fileStore) Update(cert, key []byte) (*tls.Certificate, error) {
 	pair, err := pemfile.ParsePair(nil, cert, key)
 	if err == nil {
-		err = s.Save(store.Entry{Pair: pair})
+		err = s.save(store.Entry{Pair: pair})
 	}
 	if err != nil {
 		return nil, err
@@ -222,28 +220,6 @@ func (s *fileStore) Update(cert, key []byte) (*tls.Certificate, error) {
 	return pair, nil
 }
 
-// Load also reads a folder that it cannot write.
-func (s *fileStore) Load() (state store.State, err error) {
-	err = s.locked(func(files *store.Files) (err error) { state, err = files.Load(); return err })
-	if err != nil {
-		return store.Read(s.config())
-	}
-	return state, nil
-}
-
-func (s *fileStore) Save(entry store.Entry) error {
-	return s.locked(func(files *store.Files) error { return files.Save(entry) })
-}
-
-func (s *fileStore) SavePending(pending *store.Pending) error {
-	return s.locked(func(files *store.Files) error { return files.SavePending(pending) })
-}
-
-// locked waits up to two seconds for another call on the same files.
-func (s *fileStore) locked(use func(*store.Files) error) error {
-	var files *store.Files
-	if err := retry.Briefly(store.ErrLocked, 200).Do(context.Background(), func() (err error) { files, err = store.Open(s.config()); return err }); err != nil {
-		return err
-	}
-	return errors.Join(use(files), files.Close())
+func (s *fileStore) save(entry store.Entry) error {
+	return withLock(s.files, func(files *store.Files) error { return files.Save(entry) })
 }

@@ -92,6 +92,13 @@ func Complete(pair *tls.Certificate, cas []*x509.Certificate, now time.Time) *tl
 	return pair
 }
 
+// EndsIn reports whether one of cas has signed a certificate of pair's chain. It ignores the dates.
+func EndsIn(pair *tls.Certificate, cas []*x509.Certificate) bool {
+	return slices.ContainsFunc(append(Intermediates(pair), pair.Leaf), func(child *x509.Certificate) bool {
+		return slices.ContainsFunc(cas, func(ca *x509.Certificate) bool { return names(child, ca) && child.CheckSignatureFrom(ca) == nil })
+	})
+}
+
 // FirstToEnd returns the CA above leaf that expires first, or nil if cas has none.
 // Of several certificates for one issuer, the one that lasts longest counts.
 func FirstToEnd(leaf *x509.Certificate, cas []*x509.Certificate) (first *x509.Certificate) {

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -285,20 +286,33 @@ func NewLock(path string) Lock { return Lock{flock.New(path, flock.SetFlag(os.O_
 // Hold takes the lock without waiting, unless it is held. A lock whose file
 // was deleted keeps nobody out, so it is taken again.
 func (l Lock) Hold() error {
-	if l.file.Locked() && l.orphaned() {
+	for {
+		locked, err := l.file.TryLock()
+		switch {
+		case err == nil && !locked:
+			return &fs.PathError{Op: "lock", Path: l.file.Path(), Err: ErrLocked}
+		case err != nil || !l.orphaned():
+			return err
+		}
 		_ = l.file.Close()
 	}
-	locked, err := l.file.TryLock()
-	if err == nil && !locked {
-		return &fs.PathError{Op: "lock", Path: l.file.Path(), Err: ErrLocked}
-	}
-	return err
 }
 
 func (l Lock) orphaned() bool {
 	held, heldErr := l.file.Stat()
 	named, namedErr := os.Stat(l.file.Path())
 	return errors.Is(namedErr, fs.ErrNotExist) || heldErr == nil && namedErr == nil && !os.SameFile(held, named)
+}
+
+// Remove is [Lock.Release], and deletes the file of a lock that is held.
+func (l Lock) Remove() error {
+	held := l.file.Locked() && !l.orphaned()
+	if held && runtime.GOOS != "windows" {
+		_ = os.Remove(l.file.Path())
+	} else if held {
+		defer func() { _ = os.Remove(l.file.Path()) }() // Windows refuses while anyone has it open.
+	}
+	return l.Release()
 }
 
 // Release gives the lock up, and leaves its file.

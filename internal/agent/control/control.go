@@ -184,6 +184,8 @@ type Report struct {
 
 	Secret *Secret `json:"secret,omitempty"`
 	Dir    string  `json:"dir,omitempty"`
+	// TrustedBy names the agent's CA bundle that last had the certificate's issuer.
+	TrustedBy string `json:"trustedBy,omitempty"`
 }
 
 // A Secret is the public part of a store that is not on this host.

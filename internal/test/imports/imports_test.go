@@ -33,7 +33,7 @@ func TestHeavyDependenciesStayInTheirPackages(t *testing.T) {
 	const programs, tests = `\./(cmd|examples)`, `\./(internal/test|e2e)`
 	all := dependencies(t)
 	for dependency, allowed := range map[string]string{
-		`k8s.io/client-go/util/certificate`:       tests,
+		`k8s.io/client-go/util/certificate`:       tests + `|\./(compat|examples)`,
 		`k8s.io/client-go/(kubernetes|informers)`: tests + `|\./(compat|examples)`,
 		`\./internal/test|testing`:                tests + `|\./fake`,
 		`github.com/prometheus`:                   programs + `|\./(metrics|agent)`,
