@@ -21,6 +21,7 @@ import (
 
 	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/agent/control"
+	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/node"
@@ -151,6 +152,9 @@ func (a *Agent) Run(ctx context.Context) error {
 	a.closed = true
 	a.stop(*a.entries.Load())
 	latest.Await(limit, renewalsEnded)
+	for _, conn := range a.conns.Range {
+		conn.(*kube.Conn).CloseIdle()
+	}
 	return nil
 }
 

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -175,13 +176,20 @@ func (c *certificate) conditions() health.Conditions {
 	stored := health.Check(health.Stored, health.Completion, "StoreFailed", s.StoreErr)
 	stored.Final = errors.Is(s.StoreErr, store.ErrForeign)
 	stored.Passing = s.StoreErr != nil && c.secret.Name != "" && !stored.Final
+	if c.secret.Name == "" && errors.Is(s.StoreErr, manager.ErrSecondWriter) {
+		stored.Blocks = health.Readiness
+	}
 	all := health.Conditions{key, stored}
 	if pair == nil {
 		valid := health.Await(health.Valid, health.Readiness, progress(s), fmt.Errorf("no %s certificate: %s", c.name, s))
 		valid.Final = stored.Final
 		all = append(all, valid)
 	} else {
-		all = append(all, health.Check(health.Valid, health.Readiness, "", nil), c.current(s, pair), c.issuerValid(s, pair))
+		var unusable error
+		if s.Reason == manager.NotYetValid || s.Reason == manager.Rejected && c.issuer == nil && c.name == clientName {
+			unusable = fmt.Errorf("the %s certificate is %s: %s", c.name, strings.ReplaceAll(string(s.Reason), "_", " "), s)
+		}
+		all = append(all, health.Await(health.Valid, health.Readiness, "Unusable", unusable), c.current(s, pair), c.issuerValid(s, pair))
 	}
 	if c.issuer != nil && pair != nil {
 		if trustedBy, err := c.issuer.check(pair, c.agent.bundles.Load()); trustedBy != "" {
@@ -231,7 +239,7 @@ func (c *certificate) issuerValid(s manager.Status, pair *tls.Certificate) healt
 	cas := slices.Concat(*cmp.Or(c.agent.trustedCAs.Load(), new([]*x509.Certificate)), chain.Intermediates(pair))
 	var subject pkix.Name
 	var end time.Time
-	if ca := chain.FirstToEnd(pair.Leaf, cas); ca != nil && (!ca.NotAfter.After(pair.Leaf.NotAfter) || time.Until(ca.NotAfter) < ca.NotAfter.Sub(ca.NotBefore)/5) {
+	if ca := chain.FirstToEnd(pair.Leaf, cas); ca != nil && (!ca.NotAfter.After(pair.Leaf.NotAfter) || nearsItsEnd(ca)) {
 		subject, end = ca.Subject, ca.NotAfter
 	} else if s.GainedNoTime {
 		subject, end = pair.Leaf.Issuer, pair.Leaf.NotAfter

@@ -167,13 +167,14 @@ func notStarted(in *instance) control.Report {
 func (e *entry) run(ctx context.Context, a *Agent) {
 	var backoff retry.Counter
 	var fault retry.Fault
+	var clusterKnows bool
 	home := a.homeFiles(e.config.entryName())
 	reporter := control.NewReporter(home)
 	defer reporter.Close()
 	for ctx.Err() == nil {
 		in := e.instance.Load()
 		if in.err == nil {
-			if fault.Err() != nil {
+			if last := control.ReadReport(home); last != nil && last.Kind == control.NotStarted {
 				reporter.Close()
 				control.RemoveReport(home)
 			}
@@ -194,8 +195,12 @@ func (e *entry) run(ctx context.Context, a *Agent) {
 		}
 		if fault.Set(in.err) {
 			a.log.Error("cannot start the entry; retrying", "entry", e.config.entryName(), "error", in.err)
+			clusterKnows = false
 		}
 		reporter.Write(notStarted(in))
+		if n, isNode := e.config.(Node); isNode && n.Report && !clusterKnows {
+			clusterKnows = n.reportFailure(ctx, in.err) == nil
+		}
 		if wallclock.Sleep(ctx, backoff.Fail()) {
 			e.open(ctx, a)
 		}

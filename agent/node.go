@@ -18,7 +18,9 @@ import (
 	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/agent/kubelet"
 	"github.com/certrotor/certrotor/internal/cluster/fleet"
+	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/latest"
+	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/manager"
@@ -165,11 +167,30 @@ func (n Node) joinFleet(in *instance, host *node.Node) error {
 	}
 	member := fleet.NewMember(config)
 	own = in.watched(func() health.Conditions {
+		if err := member.LastingCAErr(); err != nil {
+			return health.Conditions{health.Check(health.FleetSynced, health.Completion, "CAsNotFollowed", err)}
+		}
 		return health.Conditions{health.Await(health.FleetSynced, health.Freshness, "Syncing", member.Unfinished())}
 	}, member.Changed)
 	in.add(own)
 	in.add(&part{run: member.Run})
 	return nil
+}
+
+// reportFailure keeps the node's last report from passing for a current one.
+func (n Node) reportFailure(ctx context.Context, failure error) error {
+	config, err := Kubeconfig{Path: n.Kubeconfig}.RESTConfig()
+	if err != nil {
+		return err
+	}
+	config.Dial = n.Dial
+	conn, err := kube.Connect(config)
+	if err != nil {
+		return err
+	}
+	defer conn.CloseIdle()
+	host, _ := os.Hostname()
+	return fleet.ReportFailure(ctx, conn, names.Node(cmp.Or(n.Name, host)), failure)
 }
 
 // followCAs lets every certificate complete its chain from the bundle that the node follows.

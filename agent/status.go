@@ -7,6 +7,7 @@ import (
 	"iter"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -194,14 +195,29 @@ func (in *instance) addReports(config entryConfig) {
 		}
 		files = append(files, reportFile{control.NewReporter(c.files), c.report})
 	}
-	if _, isTrust := config.(Trust); isTrust {
+	if len(in.certificates) == 0 {
+		summary := "keeping a CA bundle"
+		if pair, ok := config.(KeyPair); ok {
+			summary = "following " + pair.CertFile
+		}
 		files = append(files, reportFile{control.NewReporter(in.agent.homeFiles(config.entryName())), func(all health.Conditions) control.Report {
-			return control.Report{Kind: control.Bundle, Summary: "keeping a CA bundle", Conditions: all.Unmet(health.Attention)}
+			return control.Report{Kind: control.Bundle, Summary: summary, Conditions: all.Unmet(health.Attention)}
 		}})
 	}
 	var hasRun bool
 	var last health.Conditions
+	var hanging atomic.Bool
 	write := func() {
+		defer func() {
+			if hanging.Swap(false) {
+				in.noteChange()
+			}
+		}()
+		defer disk.IfHanging(func(err error) {
+			in.agent.log.Error("the entry hangs", "entry", config.entryName(), "error", err)
+			hanging.Store(true)
+			in.agent.changed.Send()
+		})()
 		for _, c := range in.certificates {
 			c.check()
 		}
@@ -215,6 +231,12 @@ func (in *instance) addReports(config entryConfig) {
 		}
 	}
 	in.add(&part{
+		conditions: func() health.Conditions {
+			if hanging.Load() {
+				return health.Conditions{health.Check(health.Writable, health.Readiness, "Hanging", disk.ErrHanging)}
+			}
+			return nil
+		},
 		run: func(ctx context.Context) error {
 			for hasRun = true; ctx.Err() == nil; {
 				write()

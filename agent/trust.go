@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/client-go/rest"
@@ -21,6 +22,7 @@ import (
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/metrics"
 	"github.com/certrotor/certrotor/reload"
 	"github.com/certrotor/certrotor/trust"
@@ -89,14 +91,9 @@ func (t Trust) open(in *instance) error {
 		return nil
 	}})
 	in.add(in.watched(func() health.Conditions {
-		status, unready := syncer.Status(), syncer.Ready()
-		if (*a.bundles.Load())[t.Name] == nil {
-			unready = cmp.Or(unready, errors.New("no bundle yet"))
-		}
-		return health.Conditions{
-			health.Await(health.Valid, health.Readiness, "NoBundle", unready),
-			endpointCondition(health.SourcesRead, status.Sources), endpointCondition(health.Delivered, status.Targets),
-		}
+		status := syncer.Status()
+		return append(bundleConditions((*a.bundles.Load())[t.Name], syncer.Ready()),
+			endpointCondition(health.SourcesRead, status.Sources), endpointCondition(health.Delivered, status.Targets))
 	}, syncer.StatusChanged))
 	return nil
 }
@@ -164,18 +161,36 @@ func (c *certificate) followIssuer(ctx context.Context) error {
 	return nil
 }
 
-// endpointCondition is passing unless a file of this host is at fault.
+// endpointCondition is passing while the endpoints are unread, or the API server is away.
 func endpointCondition(kind string, endpoints []trust.EndpointStatus) health.Condition {
-	var faults error
-	var isLocal bool
+	var passing, lasting error
 	for _, endpoint := range endpoints {
-		if endpoint.Err != nil {
-			faults = errors.Join(faults, fmt.Errorf("%s: %w", endpoint.Name, endpoint.Err))
-			isLocal = isLocal || endpoint.Failures > 0 && strings.HasPrefix(endpoint.Name, "file:")
+		switch err := wrap(endpoint.Name, endpoint.Err); {
+		case endpoint.Failures == 0 || retry.IsPassing(err) && !strings.HasPrefix(endpoint.Name, "sftp:"):
+			passing = errors.Join(passing, err)
+		default:
+			lasting = errors.Join(lasting, err)
 		}
 	}
-	if isLocal {
-		return health.Check(kind, health.Completion, "FileFailed", faults)
+	if lasting != nil {
+		return health.Check(kind, health.Completion, "SyncFailed", lasting)
 	}
-	return health.Await(kind, health.Completion, "NotSynced", faults)
+	return health.Await(kind, health.Completion, "NotSynced", passing)
+}
+
+// bundleConditions judge the CAs of a Trust, which are nil until it has any.
+func bundleConditions(cas []*x509.Certificate, unready error) health.Conditions {
+	if cas == nil {
+		return health.Conditions{health.Await(health.Valid, health.Readiness, "NoBundle", cmp.Or(unready, errors.New("no bundle yet")))}
+	}
+	var ending error
+	if end := chain.LastEnd(cas); !slices.ContainsFunc(cas, func(ca *x509.Certificate) bool { return !nearsItsEnd(ca) }) {
+		ending = fmt.Errorf("the last CA of the bundle ends at %s", end.UTC().Format(time.RFC3339))
+	}
+	return health.Conditions{health.Check(health.Valid, health.Readiness, "Expired", unready), health.Check(health.IssuerValid, health.Attention, "CAExpiring", ending)}
+}
+
+// nearsItsEnd is true within caNotice, in the last fifth of a CA's life.
+func nearsItsEnd(ca *x509.Certificate) bool {
+	return time.Until(ca.NotAfter) < min(caNotice, ca.NotAfter.Sub(ca.NotBefore)/5)
 }

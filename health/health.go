@@ -5,6 +5,7 @@ package health
 import (
 	"errors"
 	"slices"
+	"strings"
 )
 
 // A State says whether a condition holds. Only True is success.
@@ -75,7 +76,9 @@ type Condition struct {
 	Reason  string `json:"reason,omitempty"`
 	Message string `json:"message,omitempty"`
 	Remedy  string `json:"remedy,omitempty"`
-	Blocks  Impact `json:"blocks,omitempty"`
+	// Output is that of a program, and may hold a secret. It stays on the host.
+	Output string `json:"output,omitempty"`
+	Blocks Impact `json:"blocks,omitempty"`
 	// Final means that nothing tries again, so it is no use to wait.
 	Final bool `json:"final,omitempty"`
 	// Passing means that the cause is routine or in the cluster, such as an API outage or a wait
@@ -100,12 +103,9 @@ func Await(kind string, blocks Impact, reason string, err error) Condition {
 	return c
 }
 
-// String returns the message and the remedy.
+// String returns the message, the output and the remedy.
 func (c Condition) String() string {
-	if c.Remedy == "" {
-		return c.Message
-	}
-	return c.Message + "; " + c.Remedy
+	return strings.TrimSuffix(strings.TrimSuffix(c.Message+": "+c.Output, ": ")+"; "+c.Remedy, "; ")
 }
 
 // Conditions are those of one entry or certificate.

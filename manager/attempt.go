@@ -303,7 +303,7 @@ func (l *loop) receive(pair *tls.Certificate) {
 	}
 
 	if old := l.own; old != nil {
-		answer.gainedNoTime = answer.leaf.NotAfter.Equal(old.leaf.NotAfter) && answer.leaf.NotBefore.After(old.leaf.NotBefore)
+		answer.GainedNoTime = answer.leaf.NotAfter.Equal(old.leaf.NotAfter) && answer.leaf.NotBefore.After(old.leaf.NotBefore)
 	}
 	l.own, l.pending, l.forced = answer, nil, false
 	l.saver.unsaved = &answer.Entry

@@ -34,7 +34,6 @@ type certificate struct {
 	names, requested, lacking names.Set
 	// shared marks the bootstrap pair, and outdated one made for another Spec.
 	shared, outdated bool
-	gainedNoTime     bool
 }
 
 func newCertificate(entry store.Entry, config Config) (*certificate, error) {

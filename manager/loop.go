@@ -258,11 +258,11 @@ func (l *loop) publish() Status {
 		s.RetryAt = l.decision.until
 	}
 	if l.current != nil {
-		s.Certificate, s.RotateAt, s.GainedNoTime = l.current.leaf, l.current.due, l.current.gainedNoTime
+		s.Certificate, s.RotateAt, s.GainedNoTime = l.current.leaf, l.current.due, l.current.GainedNoTime
 		s.KeyUnchecked = l.config.Keys != nil && l.inputs.keyCheck.pair == nil && len(s.Rotations) == 0
 	}
 	if s.StoreErr == nil && l.replaced != nil && l.replaced == l.own {
-		s.StoreErr = errSecondWriter
+		s.StoreErr = ErrSecondWriter
 	}
 	if p := l.pending; p != nil && !p.superseded && !p.refused {
 		s.Request, s.Since = p.Name, p.Since

@@ -179,10 +179,11 @@ func (r *report) lost(damage error) {
 }
 
 func (r *report) secondWriter() {
-	r.damaged("the store has a second writer", errSecondWriter)
+	r.damaged("the store has a second writer", ErrSecondWriter)
 }
 
-var errSecondWriter = errors.New("another program, such as a kubelet that still rotates, has replaced the stored certificate")
+// ErrSecondWriter is the [Status.StoreErr] of a store whose certificate is not the one in use.
+var ErrSecondWriter = errors.New("another program, such as a kubelet that still rotates, has replaced the stored certificate")
 
 func (r *report) damaged(message string, damage error) {
 	r.damage = damage

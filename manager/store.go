@@ -180,7 +180,7 @@ func (s *saver) finish(now time.Time) *store.State {
 
 func (s *saver) settle(err error, now time.Time) {
 	if err != nil {
-		s.err, s.retryAt = fmt.Errorf("the store: %w", err), now.Add(s.backoff.Fail())
+		s.err, s.retryAt = fmt.Errorf("the store: %w", err), now.Add(s.backoff.FailAfter(retry.After(err)))
 		return
 	}
 	s.err, s.retryAt = nil, time.Time{}
@@ -376,10 +376,13 @@ func (l *loop) reconcileCertificate(stored store.State) {
 			l.pending = nil
 		}
 		l.forced, l.saver.unsaved = false, nil
-	case l.own != nil && slices.Equal(found.requested, l.own.requested) && found.Pair.Leaf.NotBefore.Before(l.own.Pair.Leaf.NotBefore):
+	case l.own != nil && found.Pair.Leaf.NotBefore.Before(l.own.Pair.Leaf.NotBefore):
 		// A replica that starts now would take the older one, as after a restore from a backup.
 		l.saver.unsaved = new(l.own.Entry)
 		l.report.lost(errors.New("the store has an older certificate again"))
+	case l.own != nil:
+		l.replaced = l.own
+		l.report.secondWriter()
 	}
 	l.saver.lastStored = found.leaf
 }

@@ -74,7 +74,7 @@ func oneIf(condition bool) float64 {
 // "client" or "serving", becomes the label "name".
 func Certificate(name string, status func() manager.Status) prometheus.Collector {
 	c := &collector{labels: prometheus.Labels{"name": name}}
-	valid := c.gauge("certificate_valid", "1 if there is a certificate whose chain has not expired, and whose key can sign.")
+	valid := c.gauge("certificate_valid", "1 if there is a certificate whose chain is valid and accepted, and whose key can sign.")
 	start := c.gauge("certificate_start_timestamp_seconds", "When the certificate became valid.")
 	expiry := c.gauge("certificate_expiry_timestamp_seconds", "When the certificate expires.")
 	rotation := c.gauge("certificate_rotation_timestamp_seconds", "When the certificate is to be replaced.")
@@ -87,7 +87,7 @@ func Certificate(name string, status func() manager.Status) prometheus.Collector
 		if s.Request != "" {
 			age = max(0, time.Since(s.Since))
 		}
-		report(valid, oneIf(s.Certificate != nil && s.KeyErr == nil && time.Now().Before(s.Certificate.NotAfter)))
+		report(valid, oneIf(s.Certificate != nil && s.KeyErr == nil && s.Reason != manager.NotYetValid && s.Reason != manager.Rejected && time.Now().Before(s.Certificate.NotAfter)))
 		report(pending, age.Seconds())
 		report(stored, oneIf(s.StoreErr == nil))
 		if s.Certificate != nil {

@@ -140,8 +140,11 @@ func (f *Files) removeLeftovers() {
 
 // Watch calls changed when the files may have changed, until ctx ends. A manager
 // then writes again what is damaged or gone. It looks every five seconds.
-func (f *Files) Watch(ctx context.Context, changed func()) {
-	paths := []string{f.config.CurrentPath(), f.config.pendingPath(), f.config.lockPath()}
+func (f *Files) Watch(ctx context.Context, changed func()) { Watch(ctx, f.config, changed) }
+
+// Watch is [Files.Watch] for a reader.
+func Watch(ctx context.Context, config Config, changed func()) {
+	paths := []string{config.CurrentPath(), config.pendingPath(), config.lockPath()}
 	for before := []fs.FileInfo(nil); wallclock.Sleep(ctx, wallclock.FilePoll); {
 		now := make([]fs.FileInfo, len(paths))
 		for i, path := range paths {
@@ -172,9 +175,10 @@ func (f *Files) save(entry Entry) error {
 	if err != nil {
 		return err
 	}
-	dates, err := f.config.generations()
-	if err != nil {
-		return err
+	// The listing of a large folder may be some seconds old, so the current generation is looked up too.
+	dates := f.config.generationsAmong(disk.RecentEntries(f.config.Dir))
+	if current, ok := f.config.generationDate(filepath.Base(f.config.resolve(f.config.CurrentPath()))); ok && (len(dates) == 0 || current.After(dates[0])) {
+		dates = slices.Insert(dates, 0, current)
 	}
 	// Names only ever rise, also for two saves in a second or after the clock is set back.
 	date := time.Now().UTC().Truncate(time.Second)

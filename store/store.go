@@ -52,6 +52,8 @@ type Entry struct {
 	// name that the signer added from one that is no longer wanted.
 	Signer    string
 	Requested []string
+	// GainedNoTime means that it ends when the certificate before it did.
+	GainedNoTime bool
 }
 
 // ErrForeign is from a store that holds someone else's certificate or key, and does not replace it.
@@ -239,7 +241,7 @@ func Generations(config Config) (leaves []*x509.Certificate) {
 // encodeEntry puts the note before the key, so that a file that is cut short cannot lose the note and still load.
 func (c Config) encodeEntry(entry Entry) ([]byte, error) {
 	chain, key, pairErr := format.EncodePair(c.Keys, entry.Pair)
-	note, noteErr := format.Note{Received: entry.Received, Signer: entry.Signer, Requested: entry.Requested}.Line()
+	note, noteErr := format.Note{Received: entry.Received, Signer: entry.Signer, Requested: entry.Requested, GainedNoTime: entry.GainedNoTime}.Line()
 	return slices.Concat(chain, note, key), errors.Join(pairErr, noteErr)
 }
 
@@ -253,7 +255,7 @@ func (c Config) readEntry(path string) (*Entry, error) {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	note := format.FindNote(contents.Text...)
-	return &Entry{Pair: pair, Received: note.Received, Signer: note.Signer, Requested: note.Requested}, nil
+	return &Entry{Pair: pair, Received: note.Received, Signer: note.Signer, Requested: note.Requested, GainedNoTime: note.GainedNoTime}, nil
 }
 
 func (c Config) readPending() (*Pending, error) {

@@ -18,6 +18,7 @@ import (
 	"github.com/certrotor/certrotor/internal/cluster/fleet"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 func newFleetCommand(a *app) *cobra.Command {
@@ -45,15 +46,25 @@ func (f *fleetFlags) register(flags *pflag.FlagSet) {
 	flags.StringVarP(&f.selector, "selector", "l", "", "take only the Nodes that match this label `selector`")
 }
 
-// list returns after the first list, whose error [fleet.View.Err] has. With follow, the View stays current until stop is called.
-func (f *fleetFlags) list(ctx context.Context, log *slog.Logger, follow bool) (view *fleet.View, stop func(), err error) {
+// busyPatience is how long a command waits for a server that turns its list away.
+const busyPatience = 2 * time.Minute
+
+// list returns after the first list, whose error [fleet.View.Err] has. Until giveUp, it waits for a busy server.
+// With follow, the View stays current until stop is called.
+func (f *fleetFlags) list(ctx context.Context, log *slog.Logger, follow bool, giveUp time.Time) (view *fleet.View, stop func(), err error) {
 	if view, err = fleet.NewView(f.operator.restConfig, f.selector); err != nil {
 		return nil, nil, err
 	}
 	unlisted, listed := context.WithCancel(ctx)
 	defer listed()
 	stop = background(ctx, log, func(ctx context.Context) error {
-		view.Follow(ctx, func() bool { listed(); return follow })
+		view.Follow(ctx, func() bool {
+			if retry.IsBusy(view.Err()) && time.Now().Before(giveUp) && unlisted.Err() == nil {
+				return true
+			}
+			listed()
+			return follow
+		})
 		return nil
 	})
 	<-unlisted.Done()
@@ -142,7 +153,7 @@ func (c *fleetRenewCommand) validate() error {
 }
 
 func (c *fleetRenewCommand) run(ctx context.Context, out io.Writer, log *slog.Logger) error {
-	view, stop, err := c.list(ctx, log, !c.dryRun)
+	view, stop, err := c.list(ctx, log, !c.dryRun, time.Now().Add(busyPatience))
 	if err != nil {
 		return err
 	}

@@ -85,7 +85,7 @@ func (c *fleetStatusCommand) validate() error {
 
 func (c *fleetStatusCommand) run(ctx context.Context, out io.Writer) error {
 	deadline := time.Now().Add(c.wait)
-	view, stop, err := c.list(ctx, c.log, c.wait > 0)
+	view, stop, err := c.list(ctx, c.log, c.wait > 0, time.Now().Add(cmp.Or(c.wait/2, busyPatience)))
 	if err != nil {
 		return err
 	}

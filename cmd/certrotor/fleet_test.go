@@ -2,15 +2,21 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
+	"log/slog"
 	"net"
+	"path/filepath"
 	"regexp"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -98,5 +104,24 @@ func TestTheExporterShowsConditionsAndBoundsTheCAs(t *testing.T) {
 	table := renderFleet(findings, false, false, time.Now())
 	if code := new(fleetStatusCommand).exitCode(findings); code != 2 || !regexp.MustCompile(`n1 +degraded .* CN=ca ends`).MatchString(table) {
 		t.Errorf("exit code %d:\n%s", code, table)
+	}
+}
+
+func TestFleetStatusWaitsForABusyServer(t *testing.T) {
+	var calls atomic.Int32
+	cluster := fake.New(fake.Config{Fault: func(fake.Call) error {
+		if calls.Add(1) == 1 {
+			return apierrors.NewTooManyRequests("busy", 1)
+		}
+		return nil
+	}})
+	cluster.SetAddresses("n1", "localhost")
+	server := cluster.Serve(testpki.Must(net.Listen("tcp", "127.0.0.1:0")))
+	defer server.Close()
+	path := filepath.Join(t.TempDir(), "kubeconfig")
+	testfiles.Write(path, server.AdminKubeconfig())
+	status := fleetStatusCommand{fleetFlags: fleetFlags{operator: operatorFlags{kubeconfig: path}}, log: slog.New(slog.DiscardHandler)}
+	if err := status.run(t.Context(), io.Discard); !errors.Is(err, exitCode(2)) {
+		t.Errorf("got %v, want the exit code for a silent node", err)
 	}
 }

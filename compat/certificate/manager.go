@@ -54,7 +54,6 @@ func NewManager(config *Config) (Manager, error) {
 		Keys: &a.keys, ClientFor: a.connect, Clock: &a.server, Logger: slog.New(klogHandler{klog.LoggerWithName(klog.FromContext(ctx), name)}),
 		// A program gets its certificate as soon after a mended approver as it does with client-go.
 		RefusalBackoff: jitter.Backoff{Min: 2 * time.Second, Max: 30 * time.Second},
-		PollInterval:   wallclock.FilePoll,
 	}
 	if err := a.load(); err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)

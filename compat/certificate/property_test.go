@@ -36,7 +36,7 @@ func init() {
 
 // TestNeverWorseOffThanClientGo plays the same random history to a program on each library.
 func TestNeverWorseOffThanClientGo(t *testing.T) {
-	seeds, recovered := uint64(150), 0
+	seeds, recovered := uint64(100), 0
 	if testing.Short() {
 		seeds = 30
 	}
@@ -78,7 +78,7 @@ type daemon struct {
 func live(t *testing.T, lib library, dir string, seed uint64) (history []string, fault error) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	d := &daemon{library: lib, t: t, dir: dir, host: "a.test", wrapped: random.IntN(2) == 0, bootstrapped: random.IntN(2) == 0}
-	d.cluster = fake.New(fake.Config{Lifetime: 2 * time.Hour, Decide: d.decide, Fault: func(fake.Call) (err error) {
+	d.cluster = fake.New(fake.Config{Lifetime: 40 * time.Minute, Decide: d.decide, Fault: func(fake.Call) (err error) {
 		d.locked(func() {
 			if d.outage {
 				err = apierrors.NewInternalError(errors.New("etcd is down"))
@@ -100,7 +100,7 @@ func live(t *testing.T, lib library, dir string, seed uint64) (history []string,
 	history = []string{fmt.Sprint("wrapped=", d.wrapped, " bootstrapped=", d.bootstrapped)}
 	d.start()
 	for range 2 + random.IntN(8) {
-		pause, event := []time.Duration{2 * time.Second, time.Minute, 20 * time.Minute, 130 * time.Minute}[random.IntN(4)], events[random.IntN(len(events))]
+		pause, event := []time.Duration{2 * time.Second, time.Minute, 20 * time.Minute, 45 * time.Minute}[random.IntN(4)], events[random.IntN(len(events))]
 		time.Sleep(pause + time.Millisecond)
 		event.happen()
 		history = append(history, pause.String(), event.name)

@@ -75,6 +75,12 @@ func (s *programStore) Load() (store.State, error) {
 	return state, nil
 }
 
+func (s *programStore) Watch(ctx context.Context, changed func()) {
+	if s.files != nil {
+		store.Watch(ctx, *s.files, changed)
+	}
+}
+
 // readFiles adds what only the files tell: the pending request, the notes, damage, and another process's certificate.
 func (s *programStore) readFiles(state *store.State) {
 	onDisk, err := store.Read(*s.files)

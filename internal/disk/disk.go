@@ -317,3 +317,20 @@ func (l Lock) Remove() error {
 
 // Release gives the lock up, and leaves its file.
 func (l Lock) Release() error { return l.file.Close() }
+
+// ErrHanging is for a call that has not returned after [Patience].
+var ErrHanging = errors.New("its files do not answer; check the mounts of its folders")
+
+// Patience is how long any disk takes at most.
+const Patience = 6 * time.Second
+
+// IfHanging calls report with [ErrHanging], unless done is called in time. done waits for report.
+func IfHanging(report func(error)) (done func()) {
+	reported := make(chan struct{})
+	timer := time.AfterFunc(Patience, func() { report(ErrHanging); close(reported) })
+	return func() {
+		if !timer.Stop() {
+			<-reported
+		}
+	}
+}

@@ -6,11 +6,18 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/tls"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
+	"io/fs"
+	"net"
 	"net/http"
+	"net/url"
 	"regexp"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -80,6 +87,24 @@ func After(err error) time.Duration {
 func IsBusy(err error) bool {
 	status, ok := errors.AsType[*apierrors.StatusError](err)
 	return ok && (status.ErrStatus.Code == http.StatusTooManyRequests || status.ErrStatus.Code == http.StatusServiceUnavailable)
+}
+
+// IsPassing reports whether err says that the API server is busy or away. If reports told of that, each
+// outage would end with a write from every node.
+func IsPassing(err error) bool {
+	var status apierrors.APIStatus
+	switch {
+	case err == nil || errors.As(err, new(*tls.CertificateVerificationError)) || errors.As(err, new(*fs.PathError)):
+		return false
+	case errors.As(err, &status):
+		code := status.Status().Code
+		return code >= http.StatusInternalServerError || code == http.StatusTooManyRequests || code == http.StatusRequestTimeout || code == http.StatusGone
+	}
+	// A connection that breaks within an answer gives errors without a type.
+	return errors.As(err, new(*url.Error)) || errors.As(err, new(*net.OpError)) || errors.Is(err, io.ErrUnexpectedEOF) ||
+		slices.ContainsFunc([]string{"http2: ", "stream error: ", "reading response body", "went silent"}, func(text string) bool {
+			return strings.Contains(err.Error(), text)
+		})
 }
 
 // A Counter counts failures in a row, for a loop that waits for other things too.

@@ -172,7 +172,7 @@ func (s *Store) putEntry(d data, entry store.Entry) error {
 		return err
 	}
 	d[corev1.TLSCertKey], d[corev1.TLSPrivateKeyKey] = chain, key
-	d[noteKey], err = format.Note{Received: entry.Received, Signer: entry.Signer, Requested: entry.Requested, SHA256: fingerprint(entry.Pair.Certificate[0])}.Line()
+	d[noteKey], err = format.Note{Received: entry.Received, Signer: entry.Signer, Requested: entry.Requested, GainedNoTime: entry.GainedNoTime, SHA256: fingerprint(entry.Pair.Certificate[0])}.Line()
 	return err
 }
 
@@ -230,7 +230,7 @@ func (s *Store) entry(d data) (*store.Entry, error) {
 	if note.SHA256 != fingerprint(pair.Certificate[0]) {
 		return nil, nil // It is being taken over.
 	}
-	return &store.Entry{Pair: pair, Received: note.Received, Signer: note.Signer, Requested: note.Requested}, nil
+	return &store.Entry{Pair: pair, Received: note.Received, Signer: note.Signer, Requested: note.Requested, GainedNoTime: note.GainedNoTime}, nil
 }
 
 func fingerprint(der []byte) string { return fmt.Sprintf("%x", sha256.Sum256(der)) }

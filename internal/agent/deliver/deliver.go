@@ -136,6 +136,11 @@ func (d *Delivery) keepWritten(ctx context.Context) {
 }
 
 func (d *Delivery) write(pair *tls.Certificate) error {
+	defer disk.IfHanging(func(err error) {
+		d.config.Logger.Error("cannot deliver the certificate", "error", err)
+		d.writeErr.Store(&err)
+		d.changed.Send()
+	})()
 	switch {
 	case d.config.Dir != "":
 		return d.writeDir(pair)
@@ -159,14 +164,19 @@ func (d *Delivery) Conditions() health.Conditions {
 	} else if pair == nil || pair != d.written.Load() {
 		delivered = health.Await(health.Delivered, health.Readiness, "Writing", errors.New("the certificate is not in its files yet"))
 	}
-	if len(d.config.Hooks) == 0 {
+	// Until both are done, programs have the older certificate, which a gate must know.
+	if delivered.Passing = false; len(d.config.Hooks) == 0 {
 		return health.Conditions{delivered}
 	}
 	hooks := health.Await(health.HooksRun, health.Completion, "Running", errors.New("a hook has not succeeded yet"))
 	if result := d.hooked.Load(); result != nil && result.pair == pair {
 		hooks = health.Check(health.HooksRun, health.Completion, "HookFailed", result.err)
 		hooks.Final = result.err != nil && !result.retrying
+		if failed, ok := errors.AsType[commandError](result.err); ok {
+			hooks.Message, hooks.Output = strings.TrimSuffix(hooks.Message, ": "+failed.output), failed.output
+		}
 	}
+	hooks.Passing = false
 	return health.Conditions{delivered, hooks}
 }
 
@@ -283,11 +293,18 @@ func Command(name, line string) Hook {
 			return nil
 		}
 		if text := quotable(output.read()); len(text) > 0 {
-			return fmt.Errorf("%w: %s", err, text)
+			return commandError{err, string(text)}
 		}
 		return err
 	}}
 }
+
+type commandError struct {
+	error
+	output string
+}
+
+func (e commandError) Error() string { return e.error.Error() + ": " + e.output }
 
 // causeOf blames a failure on the end of ctx, if that has come.
 func causeOf(ctx context.Context, err error) error {

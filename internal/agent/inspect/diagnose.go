@@ -20,12 +20,13 @@ import (
 	"github.com/certrotor/certrotor/internal/connpool"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
+	"github.com/certrotor/certrotor/internal/retry"
 )
 
 // A Diagnosis is a cause of trouble that the cluster shows, and its cure.
 type Diagnosis struct {
 	// Cause is awaiting_approval, denied, failed, not_signed, not_collected,
-	// not_filed, missing_rbac, unauthorized, certificate_dropped, unreachable or clock_skew.
+	// not_filed, missing_rbac, unauthorized, certificate_dropped, busy, unreachable or clock_skew.
 	Cause  string `json:"cause"`
 	Detail string `json:"detail"`
 	Cure   string `json:"cure"`
@@ -108,6 +109,8 @@ func ofError(err error) Diagnosis {
 			"bind their user to the ClusterRole system:node-bootstrapper, or pass another --kubeconfig"}
 	case apierrors.IsUnauthorized(err):
 		return Diagnosis{"unauthorized", "the API server does not accept these credentials", "replace the token, or pass another --kubeconfig"}
+	case retry.IsBusy(err):
+		return Diagnosis{"busy", err.Error(), "wait: the agent tries again by itself"}
 	case isInvalid && invalid.Reason == x509.Expired:
 		return Diagnosis{"clock_skew", "the API server's certificate is not valid by this host's clock: " + invalid.Detail, clockCure}
 	}

@@ -110,6 +110,22 @@ func (f *Finding) NeedsDiagnosis() bool {
 
 // Store inspects an entry in an agent's folder. It changes nothing.
 func Store(files store.Config, now time.Time) (Finding, error) {
+	var found Finding
+	inspected := make(chan error, 1)
+	go func() {
+		var err error
+		found, err = inspectStore(files, now)
+		inspected <- err
+	}()
+	select {
+	case err := <-inspected:
+		return found, err
+	case <-time.After(disk.Patience):
+		return Finding{Name: files.Prefix, Health: Invalid, Problems: []string{disk.ErrHanging.Error()}}, nil
+	}
+}
+
+func inspectStore(files store.Config, now time.Time) (Finding, error) {
 	files = control.Follow(files)
 	f := Finding{Name: files.Prefix, Health: Valid}
 	report := control.ReadReport(files)
@@ -140,13 +156,13 @@ func Store(files store.Config, now time.Time) (Finding, error) {
 func (f *Finding) judgeConditions(report *control.Report) {
 	for _, c := range report.Conditions {
 		// Of a stopped agent's word, only what the files cannot show still counts.
-		if lasts := c.State == health.False && (c.Type == health.IssuerValid || c.Type == health.HooksRun); !f.agentRuns() && f.File != "" && !lasts {
+		if lasts := !c.Passing && !slices.Contains([]string{health.Valid, health.Stored, health.Writable}, c.Type); !f.agentRuns() && f.File != "" && !lasts {
 			continue
 		}
 		switch f.Conditions = append(f.Conditions, c); {
-		case c.Type == health.Valid && c.Certificate != "", c.Type == health.Current && f.Health != Valid:
+		case c.Type == health.Valid && c.Certificate != "" && f.Health == Invalid, c.Type == health.Current && f.Health != Valid:
 			// The dates and the pending request have said so.
-		case c.Blocks == health.Readiness && c.Type != health.Delivered && (c.State == health.False || report.Kind == control.Bundle):
+		case c.Blocks == health.Readiness && c.Type != health.Delivered && (c.State == health.False || c.Reason == "Unusable" || report.Kind == control.Bundle):
 			f.flag(Invalid, c.String())
 		default:
 			f.flag(Attention, c.String())

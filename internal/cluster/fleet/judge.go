@@ -11,6 +11,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/manager"
 )
 
@@ -224,6 +225,9 @@ func (n Node) unmet(trusts CAs, issuers []string, now time.Time) (unmet []string
 			unmet = append(unmet, why)
 		}
 	}
+	if len(trusts) > 0 && slices.ContainsFunc(n.Report.Conditions, func(c Condition) bool { return c.Blocking && c.Type != health.HooksRun }) {
+		unmet = append(unmet, "its programs may still have older CAs")
+	}
 	if len(issuers) > 0 {
 		unmet = append(unmet, n.whyNotIssuedBy(issuers, now)...)
 	}
@@ -264,6 +268,8 @@ func (n Node) whyNotIssuedBy(issuers []string, now time.Time) (unmet []string) {
 			unmet = append(unmet, "has no "+name+" certificate from that CA")
 		case !known[i].issuedBy(issuers):
 			unmet = append(unmet, "its kubelet keeps a "+name+" certificate from another CA")
+		case !now.Before(known[i].NotAfter):
+			unmet = append(unmet, "its "+name+" certificate has expired")
 		}
 	}
 	switch {

@@ -10,15 +10,18 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
+	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/node"
@@ -61,13 +64,16 @@ type Member struct {
 	progress latest.Value[progress]
 	polled   latest.Value[polled]
 	changed  latest.Signal
+	// caFaults has the last fault that was not passing, by source.
+	caMu     sync.Mutex
+	caFaults map[string]error
 	// reporter is nil without Report.
 	reporter *reporter
 }
 
 // NewMember must be called before the node runs.
 func NewMember(config MemberConfig) *Member {
-	m := &Member{MemberConfig: config}
+	m := &Member{MemberConfig: config, caFaults: map[string]error{}}
 	m.atStart = m.serials()
 	m.progress.Store(m.loadProgress())
 	m.polled.Store(&polled{kubeletPEM: m.readKubelet()})
@@ -157,6 +163,31 @@ func (m *Member) CAErr() error {
 		}
 	}
 	return errors.Join(problems...)
+}
+
+// LastingCAErr is [Member.CAErr] as it was before any passing error.
+func (m *Member) LastingCAErr() error {
+	if m.CAs == nil {
+		return nil
+	}
+	adoptionErr, sources := m.Node.Status().CAErr, m.CAs.Status().Sources
+	m.caMu.Lock()
+	defer m.caMu.Unlock()
+	if !retry.IsPassing(adoptionErr) {
+		m.caFaults[""] = adoptionErr
+	}
+	faults := []error{m.caFaults[""]}
+	for _, source := range sources {
+		switch unread := source.Failures == 0 && source.GoodAt.IsZero(); {
+		case source.Err == nil:
+			delete(m.caFaults, source.Name)
+		// A source has the credentials that write the report, so a 401 has passed by the time that one can be written.
+		case !unread && !retry.IsPassing(source.Err) && !apierrors.IsUnauthorized(source.Err):
+			m.caFaults[source.Name] = sourceError(source)
+		}
+		faults = append(faults, m.caFaults[source.Name])
+	}
+	return errors.Join(faults...)
 }
 
 func sourceError(source trust.EndpointStatus) error {

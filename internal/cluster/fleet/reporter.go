@@ -8,27 +8,22 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
-	"net"
-	"net/http"
-	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
 	"sort"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/util/flowcontrol"
 
 	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
@@ -56,7 +51,6 @@ type reporter struct {
 	// mu guards what a report remembers, to say the same while the API server is away.
 	mu           sync.Mutex
 	certificates map[*manager.Manager]described
-	caFaults     map[string]error
 
 	// The rest belongs to run. own has the latest reports that were not another agent's.
 	own       []string
@@ -78,7 +72,7 @@ func newReporter(m *Member) *reporter {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	host, _ := os.Hostname()
 	dir, _ := filepath.Abs(m.Dir)
-	return &reporter{Member: m, agentID: fmt.Sprintf("%.4x", sha256.Sum256([]byte(cmp.Or(string(boot), host)+dir))), caFaults: map[string]error{}}
+	return &reporter{Member: m, agentID: fmt.Sprintf("%.4x", sha256.Sum256([]byte(cmp.Or(string(boot), host)+dir)))}
 }
 
 // A write is the latest report that went out, and the Node as it was before.
@@ -182,11 +176,14 @@ func (r *reporter) redraft() *draft {
 	if r.hasRival() {
 		d.conditions = []Condition{{soleAgent, "Cloned", "two agents write this Node's report; give each machine a name of its own", true}}
 	}
+	var all health.Conditions
 	if r.Conditions != nil {
-		d.conditions = append(d.conditions, summarize(r.Conditions())...)
+		all = r.Conditions()
 	}
+	d.conditions = append(d.conditions, summarize(all)...)
 	report := r.report(d.conditions)
-	d.busy = r.lastSeen != nil && *r.lastSeen != "" && (report.Renewing || slices.ContainsFunc(report.Certificates, func(c Certificate) bool { return c.State == manager.Requesting })) &&
+	d.busy = r.lastSeen != nil && *r.lastSeen != "" && (report.Renewing || slices.ContainsFunc(all, isUnderWay) ||
+		slices.ContainsFunc(report.Certificates, func(c Certificate) bool { return c.State == manager.Requesting })) &&
 		!slices.ContainsFunc(report.Certificates, func(c Certificate) bool { return c.Problem != "" || c.NotAfter.IsZero() })
 	d.text = report.encode()
 	if previous := r.draft.Swap(d); previous == nil || previous.text != d.text {
@@ -194,6 +191,8 @@ func (r *reporter) redraft() *draft {
 	}
 	return d
 }
+
+func isUnderWay(c health.Condition) bool { return c.State == health.Unknown && !c.Passing }
 
 // isCurrent reports whether text is the report that would be written now, given the latest draft's conditions.
 func (r *reporter) isCurrent(text string) bool {
@@ -247,6 +246,7 @@ func summarize(all health.Conditions) (summary []Condition) {
 	})
 	var more [maxConditions]int
 	for _, c := range unmet {
+		c.Output = ""
 		next := Condition{c.Type, c.Reason, c.String(), c.Blocks >= health.Completion}
 		if i := slices.IndexFunc(summary, next.sameKind); i >= 0 {
 			more[i]++
@@ -276,7 +276,7 @@ func (r *reporter) report(conditions []Condition) Report {
 			report.CAs, report.CAEnds = append(report.CAs, KeyID(ca)), append(report.CAEnds, ca.NotAfter.Unix())
 		}
 	}
-	if err := errors.Join(r.lastingCAErr(), kubeconfigErr); err != nil {
+	if err := errors.Join(r.LastingCAErr(), kubeconfigErr); err != nil {
 		report.Problem = err.Error()
 	}
 	if contents, err := pemfile.ParseBundle([]byte(r.polled.Load().kubeletPEM)); err == nil {
@@ -285,49 +285,6 @@ func (r *reporter) report(conditions []Condition) Report {
 	}
 	report.Certificates = r.describeAll(cas)
 	return report
-}
-
-// lastingCAErr is [Member.CAErr] as it was before any passing error.
-func (r *reporter) lastingCAErr() error {
-	if r.CAs == nil {
-		return nil
-	}
-	adoptionErr, sources := r.Node.Status().CAErr, r.CAs.Status().Sources
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if !isPassing(adoptionErr) {
-		r.caFaults[""] = adoptionErr
-	}
-	faults := []error{r.caFaults[""]}
-	for _, source := range sources {
-		switch unread := source.Failures == 0 && source.GoodAt.IsZero(); {
-		case source.Err == nil:
-			delete(r.caFaults, source.Name)
-		// A source has the credentials that write the report, so a 401 has passed by the time that one can be written.
-		case !unread && !isPassing(source.Err) && !apierrors.IsUnauthorized(source.Err):
-			r.caFaults[source.Name] = sourceError(source)
-		}
-		faults = append(faults, r.caFaults[source.Name])
-	}
-	return errors.Join(faults...)
-}
-
-// isPassing reports whether err says that the API server is busy or away. If reports told of that, each
-// outage would end with a write from every node.
-func isPassing(err error) bool {
-	var status apierrors.APIStatus
-	switch {
-	case err == nil || errors.As(err, new(*tls.CertificateVerificationError)) || errors.As(err, new(*fs.PathError)):
-		return false
-	case errors.As(err, &status):
-		code := status.Status().Code
-		return code >= http.StatusInternalServerError || code == http.StatusTooManyRequests || code == http.StatusRequestTimeout || code == http.StatusGone
-	}
-	// A connection that breaks within an answer gives errors without a type.
-	return errors.As(err, new(*url.Error)) || errors.As(err, new(*net.OpError)) || errors.Is(err, io.ErrUnexpectedEOF) ||
-		slices.ContainsFunc([]string{"http2: ", "stream error: ", "reading response body", "went silent"}, func(text string) bool {
-			return strings.Contains(err.Error(), text)
-		})
 }
 
 // described is a manager's certificate, but for its issuer, which is costly to find.
@@ -379,10 +336,10 @@ func (r *reporter) describeAll(cas CAs) (certificates []Certificate) {
 func (d *described) update(name string, m *manager.Manager) {
 	pair, s := m.Current(), m.Status()
 	unsent := s.State == manager.Requesting && s.Stage == "" && s.Err == nil
-	if !unsent && (s.Cause == manager.KeyError || !isPassing(s.Err)) {
+	if !unsent && (s.Cause == manager.KeyError || !retry.IsPassing(s.Err)) {
 		d.State, d.Cause, d.Request, d.Since, d.fault = s.State, s.Cause, s.Request, s.Since.UTC().Truncate(time.Second), s.Err
 	}
-	if !isPassing(s.StoreErr) {
+	if !retry.IsPassing(s.StoreErr) {
 		d.storeFault = s.StoreErr
 	}
 	d.Name, d.Problem, d.leaf, d.pair = name, "", s.Certificate, pair
@@ -401,4 +358,20 @@ func issuerKeysOf(leaf *x509.Certificate, pair *tls.Certificate, cas CAs) []stri
 		return nil
 	}
 	return issuerKeys(leaf, slices.Concat(cas, chain.Intermediates(pair)))
+}
+
+// ReportFailure adds a blocking condition to the report on a Node, if it has one, for an agent that cannot start.
+func ReportFailure(ctx context.Context, conn *kube.Conn, name string, failure error) error {
+	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
+	defer cancel()
+	object, err := kube.NodeMetadata().On(conn, "").Get(ctx, name, metav1.GetOptions{})
+	report, unreadable := parseReport(object.Annotations[ReportAnnotation])
+	if err != nil || unreadable != nil {
+		return err
+	}
+	report.Conditions = []Condition{{health.Opened, "CannotOpen", failure.Error(), true}}
+	if text := report.encode(); text != object.Annotations[ReportAnnotation] {
+		return annotate(ctx, conn, name, ReportAnnotation, text)
+	}
+	return nil
 }

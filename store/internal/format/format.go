@@ -21,9 +21,10 @@ const noteMark = "# certrotor/v1 "
 
 // A Note says how a certificate or a pending key came about.
 type Note struct {
-	Received  time.Time `json:"received,omitzero"`
-	Signer    string    `json:"signer,omitempty"`
-	Requested []string  `json:"requested,omitempty"`
+	Received     time.Time `json:"received,omitzero"`
+	Signer       string    `json:"signer,omitempty"`
+	Requested    []string  `json:"requested,omitempty"`
+	GainedNoTime bool      `json:"gainedNoTime,omitempty"`
 	// SHA256 ties a note that is kept apart from its certificate to that certificate.
 	SHA256  string    `json:"sha256,omitempty"`
 	Request string    `json:"request,omitempty"`
