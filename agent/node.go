@@ -163,7 +163,7 @@ func (n Node) joinFleet(in *instance, host *node.Node) error {
 			return err
 		}
 		config.CAs, config.OnCAs = syncer, a.followCAs
-		in.add(&part{run: syncer.Run, collector: func(string) prometheus.Collector { return labelled(caFromName, metrics.Trust(syncer.Status)) }})
+		in.add(&part{run: syncer.Run, collector: func(string) prometheus.Collector { return metrics.NamedTrust(caFromName, syncer.Status) }})
 	}
 	member := fleet.NewMember(config)
 	own = in.watched(func() health.Conditions {

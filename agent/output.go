@@ -139,14 +139,16 @@ func (o Output) openDelivery(in *instance, from source) error {
 		}
 		return all
 	}
-	options := prometheus.GaugeOpts{Name: "certrotor_delivery_healthy", Help: "0 while --out-dir cannot be written, or a hook fails."}
-	healthy := prometheus.NewGaugeFunc(options, func() float64 {
-		return oneIf(!slices.ContainsFunc(conditions(), func(c health.Condition) bool { return c.State == health.False }))
-	})
-	in.add(&part{
-		run: delivery.Run, conditions: conditions, changed: delivery.Changed, close: delivery.Close,
-		collector: func(label string) prometheus.Collector { return labelled(label, healthy) },
-	})
+	healthy := func(label string) prometheus.Collector {
+		options := prometheus.GaugeOpts{Name: "certrotor_delivery_healthy", Help: "0 while --out-dir cannot be written, or a hook fails."}
+		if label != "" {
+			options.ConstLabels = prometheus.Labels{"name": label}
+		}
+		return prometheus.NewGaugeFunc(options, func() float64 {
+			return oneIf(!slices.ContainsFunc(conditions(), func(c health.Condition) bool { return c.State == health.False }))
+		})
+	}
+	in.add(&part{run: delivery.Run, conditions: conditions, changed: delivery.Changed, close: delivery.Close, collector: healthy})
 	return nil
 }
 

@@ -164,13 +164,6 @@ func oneIf(isTrue bool) float64 {
 	return 0
 }
 
-func labelled(name string, c prometheus.Collector) prometheus.Collector {
-	if name == "" {
-		return c
-	}
-	return prometheus.WrapCollectorWith(prometheus.Labels{"name": name}, c)
-}
-
 // reportDelay keeps a report's writes out of a rotation's way.
 const reportDelay = 200 * time.Millisecond
 

@@ -82,7 +82,7 @@ func (t Trust) open(in *instance) error {
 	if err != nil {
 		return err
 	}
-	in.add(&part{run: syncer.Run, collector: func(string) prometheus.Collector { return labelled(t.Name, metrics.Trust(syncer.Status)) }})
+	in.add(&part{run: syncer.Run, collector: func(string) prometheus.Collector { return metrics.NamedTrust(t.Name, syncer.Status) }})
 	in.add(&part{close: func() { a.setBundle(t.Name, nil) }, run: func(ctx context.Context) error {
 		for range latest.Changes(ctx, syncer.Changed) {
 			a.setBundle(t.Name, syncer.Bundle())

@@ -249,7 +249,7 @@ func (r *hostsRig) testLostSecret() {
 // checkout returns the source of a release, and its program.
 func checkout(t testing.TB, commit string) (dir, program string) {
 	dir = t.TempDir()
-	cmd := exec.Command("sh", "-ec", `git archive "$1" | tar -x -C "$2"; cp go.mod go.sum go.work go.work.sum "$2"
+	cmd := exec.Command("sh", "-ec", `git archive "$1" | tar -x -C "$2"; cp go.work go.work.sum "$2"
 		cd "$2"; go build -trimpath -ldflags='-s -w' ./cmd/certrotor`, "sh", commit, dir)
 	cmd.Dir, cmd.Env = "..", append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := cmd.CombinedOutput(); err != nil {

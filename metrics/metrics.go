@@ -149,8 +149,14 @@ func Reload(name string, status func() reload.Status) prometheus.Collector {
 }
 
 // Trust reports on a trust.Syncer or a trust.Webhook: pass its Status method.
-func Trust(status func() trust.Status) prometheus.Collector {
-	c := new(collector)
+func Trust(status func() trust.Status) prometheus.Collector { return trustOn(new(collector), status) }
+
+// NamedTrust is [Trust] with the label "name", for a program that has several.
+func NamedTrust(name string, status func() trust.Status) prometheus.Collector {
+	return trustOn(&collector{labels: prometheus.Labels{"name": name}}, status)
+}
+
+func trustOn(c *collector, status func() trust.Status) prometheus.Collector {
 	cas := c.gauge("trust_bundle_certificates", "CAs in the bundle; 0 until every source has been good once.")
 	expiry := c.gauge("trust_bundle_expiry_timestamp_seconds", "When the bundle's longest-lived CA expires.")
 	sources := trustEndpoints(c, "source", c.counter("trust_source_loads_total", "Contents taken from the source, the first included.", "source"))

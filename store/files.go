@@ -26,7 +26,7 @@ const keyMode = 0o600
 type Files struct {
 	config Config
 	mu     sync.Mutex
-	lock   disk.Lock
+	lock   *disk.Lock
 	closed bool
 	disk   disk.Writer
 	links  bool

@@ -20,6 +20,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/klog/v2"
 
 	"github.com/certrotor/certrotor/compat/certificate"
@@ -163,5 +164,15 @@ func TestCurrentMendsTheFile(t *testing.T) {
 		if stored, err := loadValid(files.CurrentPath()); err != nil || !stored.Leaf.Equal(current.Leaf) {
 			t.Errorf("%s: the file does not hold the pair: %v", name, err)
 		}
+	}
+}
+
+func TestAnInternalErrorIsNotHealthy(t *testing.T) {
+	t.Parallel()
+	for name, want := range map[string]string{"client-go": "true", "certrotor": "false"} {
+		p := newProgram(t, libraries[name])
+		p.cluster.Configure(fake.Config{Fault: func(fake.Call) error { return apierrors.NewInternalError(errors.New("etcd is down")) }})
+		testpki.Must(p.open().Manager.(interface{ RotateCerts() (bool, error) }).RotateCerts())
+		p.want(name+"'s ServerHealthy", fmt.Sprint(p.ServerHealthy()), want)
 	}
 }

@@ -15,8 +15,6 @@ import (
 	"strings"
 	"sync"
 	"time"
-
-	"github.com/gofrs/flock"
 )
 
 // A Writer changes files. The zero Writer is ready to use.
@@ -278,45 +276,67 @@ func fromRoot(path string) (root string, steps []string) {
 var ErrLocked = errors.New("another process holds it")
 
 // A Lock is an exclusive lock on a file. It is not safe for concurrent use.
-type Lock struct{ file *flock.Flock }
+type Lock struct {
+	path string
+	file *os.File
+}
 
 // NewLock returns a Lock that is not held.
-func NewLock(path string) Lock { return Lock{flock.New(path, flock.SetFlag(os.O_CREATE|os.O_RDWR))} }
+func NewLock(path string) *Lock { return &Lock{path: path} }
 
 // Hold takes the lock without waiting, unless it is held. A lock whose file
 // was deleted keeps nobody out, so it is taken again.
-func (l Lock) Hold() error {
-	for {
-		locked, err := l.file.TryLock()
-		switch {
-		case err == nil && !locked:
-			return &fs.PathError{Op: "lock", Path: l.file.Path(), Err: ErrLocked}
-		case err != nil || !l.orphaned():
+func (l *Lock) Hold() (err error) {
+	for !l.isHeld() {
+		_ = l.Release()
+		if l.file, err = os.OpenFile(l.path, os.O_CREATE|os.O_RDWR, 0o600); err != nil {
 			return err
 		}
-		_ = l.file.Close()
+		if err := tryLock(l.file, true); err != nil {
+			_ = l.Release()
+			return &fs.PathError{Op: "lock", Path: l.path, Err: err}
+		}
 	}
+	return nil
 }
 
-func (l Lock) orphaned() bool {
+func (l *Lock) isHeld() bool {
+	if l.file == nil {
+		return false
+	}
 	held, heldErr := l.file.Stat()
-	named, namedErr := os.Stat(l.file.Path())
-	return errors.Is(namedErr, fs.ErrNotExist) || heldErr == nil && namedErr == nil && !os.SameFile(held, named)
+	named, namedErr := os.Stat(l.path)
+	return !errors.Is(namedErr, fs.ErrNotExist) && (heldErr != nil || namedErr != nil || os.SameFile(held, named))
 }
 
 // Remove is [Lock.Release], and deletes the file of a lock that is held.
-func (l Lock) Remove() error {
-	held := l.file.Locked() && !l.orphaned()
-	if held && runtime.GOOS != "windows" {
-		_ = os.Remove(l.file.Path())
+func (l *Lock) Remove() error {
+	if held := l.isHeld(); held && runtime.GOOS != "windows" {
+		_ = os.Remove(l.path)
 	} else if held {
-		defer func() { _ = os.Remove(l.file.Path()) }() // Windows refuses while anyone has it open.
+		defer func() { _ = os.Remove(l.path) }() // Windows refuses while anyone has it open.
 	}
 	return l.Release()
 }
 
 // Release gives the lock up, and leaves its file.
-func (l Lock) Release() error { return l.file.Close() }
+func (l *Lock) Release() (err error) {
+	if l.file != nil {
+		err = errors.Join(unlock(l.file), l.file.Close())
+	}
+	l.file = nil
+	return err
+}
+
+// IsLocked reports whether someone holds the lock at path. It needs only the right to read.
+func IsLocked(path string) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer func() { _, _ = unlock(file), file.Close() }()
+	return errors.Is(tryLock(file, false), ErrLocked)
+}
 
 // ErrHanging is for a call that has not returned after [Patience].
 var ErrHanging = errors.New("its files do not answer; check the mounts of its folders")

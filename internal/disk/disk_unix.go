@@ -60,3 +60,17 @@ func IsFull(dir string) bool {
 	// A file system without a limit gives zero as its total.
 	return room.Blocks > 0 && noBlocks || room.Files > 0 && room.Ffree < filesOfARotation
 }
+
+func tryLock(file *os.File, exclusive bool) error {
+	how := syscall.LOCK_SH
+	if exclusive {
+		how = syscall.LOCK_EX
+	}
+	if err := syscall.Flock(int(file.Fd()), how|syscall.LOCK_NB); !errors.Is(err, syscall.EWOULDBLOCK) {
+		return err
+	}
+	return ErrLocked
+}
+
+// unlock does not leave it to Close, since a child that is being started shares the open file.
+func unlock(file *os.File) error { return syscall.Flock(int(file.Fd()), syscall.LOCK_UN) }

@@ -195,3 +195,20 @@ func accountName(account *windows.SID) string {
 	}
 	return strings.TrimPrefix(domain+`\`+name, `\`)
 }
+
+func tryLock(file *os.File, exclusive bool) error {
+	flags := uint32(windows.LOCKFILE_FAIL_IMMEDIATELY)
+	if exclusive {
+		flags |= windows.LOCKFILE_EXCLUSIVE_LOCK
+	}
+	if err := windows.LockFileEx(windows.Handle(file.Fd()), flags, 0, 1, 0, new(windows.Overlapped)); !errors.Is(err, windows.ERROR_LOCK_VIOLATION) {
+		return err
+	}
+	return ErrLocked
+}
+
+// unlock does not leave it to Close, after which Windows may take its time.
+func unlock(file *os.File) error {
+	_ = windows.UnlockFileEx(windows.Handle(file.Fd()), 0, 1, 0, new(windows.Overlapped))
+	return nil
+}

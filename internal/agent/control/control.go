@@ -15,7 +15,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gofrs/flock"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/certrotor/certrotor/csr"
@@ -46,12 +45,7 @@ func path(files store.Config, suffix string) string {
 func DeliveredPath(files store.Config) string { return path(files, deliveredSuffix) }
 
 // Running reports whether an agent keeps the entry now.
-func Running(files store.Config) bool {
-	lock := flock.New(path(files, aliveSuffix), flock.SetFlag(os.O_RDONLY))
-	defer func() { _ = lock.Close() }()
-	free, err := lock.TryRLock()
-	return err == nil && !free
-}
+func Running(files store.Config) bool { return disk.IsLocked(path(files, aliveSuffix)) }
 
 // Follow returns where the agent keeps the certificate, which may be in another folder.
 func Follow(files store.Config) store.Config {
@@ -253,7 +247,7 @@ func ReadReport(files store.Config) *Report {
 // failures are silent: they cost a view of the agent, never a certificate.
 type Reporter struct {
 	files   store.Config
-	alive   disk.Lock
+	alive   *disk.Lock
 	written []byte
 }
 

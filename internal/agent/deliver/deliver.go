@@ -64,7 +64,7 @@ type Config struct {
 // A Delivery is safe for concurrent use.
 type Delivery struct {
 	config Config
-	lock   disk.Lock
+	lock   *disk.Lock
 	// written is the pair in the files.
 	written  latest.Value[tls.Certificate]
 	writeErr latest.Value[error]

@@ -73,7 +73,7 @@ func inProcess(pid int, dir string) (k Kubelet, found bool) {
 
 	flags := pflag.NewFlagSet("kubelet", pflag.ContinueOnError)
 	flags.SetOutput(io.Discard)
-	flags.ParseErrorsAllowlist.UnknownFlags = true
+	flags.ParseErrorsWhitelist.UnknownFlags = true //nolint:staticcheck // Its new name would raise importers' pflag.
 	certDir, dropIns := flags.String("cert-dir", defaultCertDir, ""), flags.String("config-dir", "", "")
 	flags.StringVar(&k.ConfigFile, "config", "", "")
 	flags.StringVar(&k.Kubeconfig, "kubeconfig", "", "")
