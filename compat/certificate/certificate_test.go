@@ -21,6 +21,7 @@ import (
 	"testing"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/klog/v2"
 
 	"github.com/certrotor/certrotor/compat/certificate"
@@ -167,12 +168,20 @@ func TestCurrentMendsTheFile(t *testing.T) {
 	}
 }
 
-func TestAnInternalErrorIsNotHealthy(t *testing.T) {
+func TestServerHealthyAgreesAfterEachStatus(t *testing.T) {
 	t.Parallel()
-	for name, want := range map[string]string{"client-go": "true", "certrotor": "false"} {
-		p := newProgram(t, libraries[name])
-		p.cluster.Configure(fake.Config{Fault: func(fake.Call) error { return apierrors.NewInternalError(errors.New("etcd is down")) }})
-		testpki.Must(p.open().Manager.(interface{ RotateCerts() (bool, error) }).RotateCerts())
-		p.want(name+"'s ServerHealthy", fmt.Sprint(p.ServerHealthy()), want)
+	for _, code := range []int{400, 401, 403, 404, 422, 429, 500, 503, 504} {
+		healthy := map[string]bool{}
+		for name, lib := range libraries {
+			p := newProgram(t, lib)
+			p.cluster.Configure(fake.Config{Fault: func(fake.Call) error {
+				return apierrors.NewGenericServerResponse(code, "post", schema.GroupResource{}, "", "no", 0, false)
+			}})
+			testpki.Must(p.open().Manager.(interface{ RotateCerts() (bool, error) }).RotateCerts())
+			healthy[name] = p.ServerHealthy()
+		}
+		if healthy["certrotor"] != healthy["client-go"] {
+			t.Errorf("after %d: %v", code, healthy)
+		}
 	}
 }

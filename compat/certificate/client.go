@@ -3,7 +3,6 @@ package certificate
 import (
 	"context"
 	"errors"
-	"net/http"
 	"sync/atomic"
 	"time"
 
@@ -18,7 +17,7 @@ import (
 
 // A server is what the answers to creates have shown of the API server.
 type server struct {
-	// healthy is set by a new certificate or a refusal, and not while a CSR waits: a kubelet without a certificate exits on it.
+	// healthy is set by a new certificate, a 401 or a 403, and not while a CSR waits: a kubelet without a certificate exits on it.
 	healthy atomic.Bool
 	// ahead is how far its clock is ahead of this host's, which must not take a new certificate for one from the future.
 	ahead atomic.Int64
@@ -28,15 +27,14 @@ func (s *server) Now() time.Time                  { return time.Now().Add(time.D
 func (s *server) Since(t time.Time) time.Duration { return s.Now().Sub(t) }
 
 func (s *server) note(created *certv1.CertificateSigningRequest, err error) {
-	status, answered := errors.AsType[*apierrors.StatusError](err)
+
 	switch {
 	case err == nil && time.Until(created.CreationTimestamp.Time) > time.Minute:
 		s.ahead.Store(int64(time.Until(created.CreationTimestamp.Time)))
 	case err == nil:
 		s.ahead.Store(0)
 	case !apierrors.IsAlreadyExists(err) && !errors.Is(err, context.Canceled):
-		s.healthy.Store(apierrors.IsUnauthorized(err) || answered && status.ErrStatus.Code < http.StatusInternalServerError &&
-			status.ErrStatus.Reason != metav1.StatusReasonUnknown && !apierrors.IsUnexpectedServerError(err))
+		s.healthy.Store(apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err))
 	}
 }
 
