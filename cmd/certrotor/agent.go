@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"runtime/debug"
 	"slices"
 	"syscall"
 
@@ -142,6 +143,9 @@ func (c *agentCommand) run(ctx context.Context, out io.Writer) error {
 	d.daemonFlags, d.log = s.daemonFlags, c.app.log
 	if err := c.app.setLogging(s.logging); err != nil {
 		return err
+	}
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(50) // Every host runs an agent, and its garbage outweighs what it keeps.
 	}
 	return d.run(ctx, s.config)
 }

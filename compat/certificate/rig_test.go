@@ -35,7 +35,7 @@ var libraries = map[string]library{
 	"client-go": {
 		func(c *certificate.Config) (certificate.Manager, error) {
 			return peer.NewManager(&peer.Config{
-				ClientsetFn: peer.ClientsetFunc(c.ClientsetFn), Template: c.Template, GetTemplate: c.GetTemplate, SignerName: c.SignerName,
+				ClientsetFn: c.ClientsetFn, Template: c.Template, GetTemplate: c.GetTemplate, SignerName: c.SignerName,
 				RequestedCertificateLifetime: c.RequestedCertificateLifetime, Usages: c.Usages, GetUsages: c.GetUsages,
 				CertificateStore: c.CertificateStore, BootstrapCertificatePEM: c.BootstrapCertificatePEM, BootstrapKeyPEM: c.BootstrapKeyPEM,
 				CertificateRotation: c.CertificateRotation, CertificateRenewFailure: c.CertificateRenewFailure, Name: c.Name, Ctx: c.Ctx,
