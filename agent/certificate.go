@@ -105,8 +105,8 @@ func (c Certificate) open(in *instance) error {
 	if err != nil {
 		return err
 	}
-	kept := &certificate{name: c.Name, manager: m, files: c.files(), secret: c.Secret, window: c.Window, issuer: new(issuerCheck)}
-	if last := control.ReadReport(c.files()); last != nil {
+	kept := &certificate{name: c.Name, manager: m, files: c.files(), secret: c.Secret, window: c.Window, issuer: &issuerCheck{signer: c.Spec.SignerName}}
+	if last := control.ReadReport(c.files()); last != nil && last.Signer == c.Spec.SignerName {
 		kept.issuer.trustedBy = last.TrustedBy
 	}
 	in.add(&part{run: m.Run})
@@ -130,12 +130,8 @@ func (c Certificate) openStore(in *instance, conn *kube.Conn) (manager.Store, er
 	return files, nil
 }
 
-const (
-	// caNotice leaves time for a rollover.
-	caNotice = 90 * 24 * time.Hour
-	// awaitingAnswer is the reason of a certificate whose CSR the cluster has.
-	awaitingAnswer = "AwaitingAnswer"
-)
+// awaitingAnswer is the reason of a certificate whose CSR the cluster has.
+const awaitingAnswer = "AwaitingAnswer"
 
 // A certificate is one that a manager of this Agent keeps.
 type certificate struct {
@@ -192,7 +188,7 @@ func (c *certificate) conditions() health.Conditions {
 		all = append(all, health.Await(health.Valid, health.Readiness, "Unusable", unusable), c.current(s, pair), c.issuerValid(s, pair))
 	}
 	if c.issuer != nil && pair != nil {
-		if trustedBy, err := c.issuer.check(pair, c.agent.bundles.Load()); trustedBy != "" {
+		if trustedBy, err := c.issuer.check(pair, c.agent.bundles.Load()); len(trustedBy) > 0 {
 			all = append(all, health.Check(health.Trusted, health.Readiness, "IssuerRetired", err))
 		}
 	}
@@ -233,18 +229,18 @@ func (c *certificate) current(s manager.Status, pair *tls.Certificate) health.Co
 	return health.Await(health.Current, health.Completion, progress(s), err)
 }
 
-// issuerValid names a CA that ends within caNotice, and has cut the certificate short or is in the last fifth of its life.
+// issuerValid names a CA that ends within chain.Notice, and has cut the certificate short or is in the last fifth of its life.
 // Without that CA at hand, a renewal that gained no time gives it away.
 func (c *certificate) issuerValid(s manager.Status, pair *tls.Certificate) health.Condition {
 	cas := slices.Concat(*cmp.Or(c.agent.trustedCAs.Load(), new([]*x509.Certificate)), chain.Intermediates(pair))
 	var subject pkix.Name
 	var end time.Time
-	if ca := chain.FirstToEnd(pair.Leaf, cas); ca != nil && (!ca.NotAfter.After(pair.Leaf.NotAfter) || nearsItsEnd(ca)) {
+	if ca := chain.FirstToEnd(pair.Leaf, cas); ca != nil && (!ca.NotAfter.After(pair.Leaf.NotAfter) || chain.NearsItsEnd(ca)) {
 		subject, end = ca.Subject, ca.NotAfter
 	} else if s.GainedNoTime {
 		subject, end = pair.Leaf.Issuer, pair.Leaf.NotAfter
 	}
-	if end.IsZero() || time.Until(end) > caNotice {
+	if end.IsZero() || time.Until(end) > chain.Notice {
 		return health.Check(health.IssuerValid, health.Attention, "", nil)
 	}
 	condition := health.Check(health.IssuerValid, health.Attention, "CAExpiring",

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"path/filepath"
 	"slices"
 	"testing"
 	"time"
@@ -25,7 +26,9 @@ func TestAnIntermediateThatExpiresFirstEndsTheCertificate(t *testing.T) {
 		files := store.Config{Dir: h.path("pki"), Prefix: "db"}
 		testfiles.Write(files.CurrentPath(), leaf.Cert, intermediate.Cert, leaf.Key)
 
-		for _, finding := range []inspect.Finding{testpki.Must(inspect.Store(files, time.Now())), testpki.Must(inspect.File(files.CurrentPath(), nil, time.Now()))} {
+		loose := filepath.Join(t.TempDir(), "chain.pem")
+		testfiles.Write(loose, leaf.Cert, intermediate.Cert)
+		for _, finding := range []inspect.Finding{testpki.Must(inspect.Path(files.Dir, time.Now()))[0], testpki.Must(inspect.Path(loose, time.Now()))[0]} {
 			if c := finding.Certificate; finding.Health != health || !c.NotAfter.Equal(end) || c.RotateAt.After(end) || !c.LeafNotAfter.Equal(leaf.TLS.Leaf.NotAfter) {
 				t.Errorf("with %v left, status is %s: %+v", remains, finding.Health, c)
 			}

@@ -16,7 +16,6 @@ import (
 	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/fake"
 	"github.com/certrotor/certrotor/health"
-	"github.com/certrotor/certrotor/internal/agent/control"
 	"github.com/certrotor/certrotor/internal/agent/inspect"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
@@ -27,8 +26,8 @@ import (
 // findings returns what the command status says of each entry.
 func (h *host) findings() map[string]inspect.Finding {
 	all := map[string]inspect.Finding{}
-	for _, files := range testpki.Must(control.Find(h.path("pki"))) {
-		all[files.Prefix] = testpki.Must(inspect.Store(files, time.Now()))
+	for _, finding := range testpki.Must(inspect.Stores(h.path("pki"), time.Now())) {
+		all[finding.Name] = finding
 	}
 	return all
 }

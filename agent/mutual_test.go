@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"net"
+	"slices"
 	"testing"
 
 	certv1 "k8s.io/api/certificates/v1"
@@ -97,5 +98,32 @@ func TestABundleForOtherPeersReplacesNothing(t *testing.T) {
 	testrun.Await(t, "readiness", func() bool { return s.Ready() == nil })
 	if err := s.call(s); err == nil || len(cluster.Requests()) != 1 {
 		t.Errorf("%d requests, and a handshake under another CA gives %v", len(cluster.Requests()), err)
+	}
+}
+
+func TestEachBundleIsJudgedByItselfAndByItsSources(t *testing.T) {
+	cluster := fake.New(fake.Config{Decide: fake.ApproveAll})
+	server := cluster.Serve(nil)
+	t.Cleanup(server.Close)
+	for name, bundle := range map[string][]byte{"cas": cluster.CABundle(), "old": cluster.CABundle(), "partner": testpki.NewCA("partner").Cert} {
+		cluster.SetConfigMap("ns", name, map[string]string{"ca.crt": string(bundle)})
+	}
+	s := newService(t, server)
+	restart := func(second trust.Source) {
+		s.stop()
+		s.config.Trust = append(s.config.Trust[:1], agent.Trust{Name: "second", Credentials: s.config.Trust[0].Credentials, Config: trust.Config{Sources: []trust.Source{second}}})
+		s.start(t)
+		testrun.Await(t, "readiness", func() bool { return s.Ready() == nil })
+	}
+	restart("configmap:ns/old/ca.crt")
+	// A second bundle that keeps the issuer does not hide that the first has lost it.
+	next := cluster.AddCA()
+	cluster.SwitchCA()
+	cluster.SetConfigMap("ns", "cas", map[string]string{"ca.crt": string(next)})
+	testrun.Await(t, "a handshake under the new CA", func() bool { return len(cluster.Requests()) == 2 && s.Ready() == nil && s.call(s) == nil })
+	s.config.Trust = slices.Clone(s.config.Trust)
+	s.config.Trust[0].Sources = []trust.Source{"configmap:ns/partner/ca.crt"}
+	if restart("configmap:ns/old/ca.crt"); len(cluster.Requests()) != 2 {
+		t.Error("a bundle for other peers has cost a request")
 	}
 }

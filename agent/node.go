@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -16,9 +17,10 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/health"
-	"github.com/certrotor/certrotor/internal/agent/kubelet"
 	"github.com/certrotor/certrotor/internal/cluster/fleet"
+	"github.com/certrotor/certrotor/internal/cluster/kubeadm"
 	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kubelet"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
@@ -45,11 +47,20 @@ type Node struct {
 	CAFrom []trust.Source
 	// Report keeps a summary of the certificates on the Node object.
 	Report bool
+	// Kubeadm is the path of that program, on a host that the command adopt has prepared. The node is then the
+	// kubelet's: it has the kubelet's files, follows the cluster's CAs, reports, and renews kubeadm's certificates.
+	Kubeadm string
 	// Output takes the serving certificate, or the client certificate if there is no other.
 	Output Output
 }
 
 func (n Node) withDefaults(c Config) Node {
+	if n.Kubeadm != "" {
+		n.Dir, n.Kubeconfig, n.Report = kubeadm.KubeletCertDir, kubeadm.KubeletKubeconfig, true
+		if !slices.Contains(n.CAFrom, kubeadm.CASource) {
+			n.CAFrom = append([]trust.Source{kubeadm.CASource}, n.CAFrom...)
+		}
+	}
 	n.Dir = cmp.Or(n.Dir, c.Dir)
 	inDir := filepath.Join(n.Dir, "kubeconfig")
 	if _, err := os.Stat(inDir); !n.NoClient || !os.IsNotExist(err) {
@@ -79,6 +90,9 @@ func (n Node) validate() error {
 	if n.NoServing && n.Output.Serve != "" {
 		return errors.New("there is no serving certificate to serve")
 	}
+	if n.Kubeadm != "" && (n.NoClient || n.NoServing || n.Keys != nil) {
+		return errors.New("the kubelet of an adopted host needs both certificates, with their keys in files")
+	}
 	var sourcesErr error
 	if len(n.CAFrom) > 0 {
 		sourcesErr = validateTrust(trust.Config{Sources: n.CAFrom})
@@ -106,6 +120,10 @@ func (n Node) open(in *instance) error {
 	if err := in.yieldToKubelet(n.Logger, n.stores()...); err != nil {
 		return err
 	}
+	machine := kubeadm.Host{Dir: kubeadm.Dir, Kubeadm: n.Kubeadm, Log: n.Logger}
+	if n.Kubeadm != "" {
+		n.Rescue = machine.LocalSigner()
+	}
 	host, err := node.New(n.Config)
 	if err != nil {
 		return err
@@ -117,7 +135,18 @@ func (n Node) open(in *instance) error {
 		close:     func() { host.Close(); a.node.CompareAndSwap(host, nil) },
 	})
 	in.add(&part{run: func(ctx context.Context) error {
+		var followed []byte
+		defer func() {
+			if followed != nil {
+				a.setBundle(caFromName, nil, nil)
+			}
+		}()
 		for range latest.Changes(ctx, host.StatusChanged) {
+			// Only a bundle that the node has adopted may have a certificate replaced.
+			if cas := host.CAs(); len(n.CAFrom) > 0 && !bytes.Equal(cas, followed) {
+				followed = cas
+				a.setBundle(caFromName, nil, cas)
+			}
 			trusted, _ := pemfile.ParseBundle(host.CAs())
 			a.trustedCAs.Store(&trusted.Certificates)
 			in.noteChange()
@@ -130,10 +159,26 @@ func (n Node) open(in *instance) error {
 	if m := host.Serving(); m != nil {
 		in.keep(&certificate{name: servingName, manager: m, files: n.files(node.ServingPrefix), window: n.Window})
 	}
-	if err := n.joinFleet(in, host); err != nil {
+	var adopted func() *fleet.Certificate
+	if n.Kubeadm != "" {
+		keeper := &kubeadm.Keeper{Host: machine, Node: host, Window: n.Window}
+		adopted = keeper.FirstDue
+		in.add(&part{run: keeper.Run, changed: keeper.Changed, conditions: keeper.Conditions, collector: func(string) prometheus.Collector { return kubeadmExpiries(keeper) }})
+	}
+	if err := n.joinFleet(in, host, adopted); err != nil {
 		return err
 	}
 	return n.Output.open(in, in.certificates[len(in.certificates)-1].source())
+}
+
+func kubeadmExpiries(keeper *kubeadm.Keeper) prometheus.Collector {
+	gauges := prometheus.NewGaugeVec(prometheus.GaugeOpts{
+		Name: "certrotor_kubeadm_expiry_timestamp_seconds", Help: "When each of the control plane's certificates and CAs on this host ends.",
+	}, []string{"file"})
+	for file, end := range keeper.Expiries() {
+		gauges.WithLabelValues(file).Set(float64(end.Unix()))
+	}
+	return gauges
 }
 
 func (in *instance) nodeConditions(host *node.Node) health.Conditions {
@@ -149,11 +194,11 @@ func (in *instance) nodeConditions(host *node.Node) health.Conditions {
 }
 
 // joinFleet lets the node follow the cluster's CAs, report, and answer certrotor fleet renew.
-func (n Node) joinFleet(in *instance, host *node.Node) error {
+func (n Node) joinFleet(in *instance, host *node.Node, adopted func() *fleet.Certificate) error {
 	a := in.agent
 	var own *part
 	config := fleet.MemberConfig{
-		Node: host, Dir: n.Dir, Report: n.Report, Logger: n.Logger, Others: a.managers, OthersChanged: a.StatusChanged,
+		Node: host, Dir: n.Dir, Report: n.Report, Adopted: adopted, Logger: n.Logger, Others: a.managers, OthersChanged: a.StatusChanged,
 		Conditions: func() health.Conditions { return a.conditions(own) },
 	}
 	if len(n.CAFrom) > 0 {
@@ -195,6 +240,7 @@ func (n Node) reportFailure(ctx context.Context, failure error) error {
 
 // followCAs lets every certificate complete its chain from the bundle that the node follows.
 func (a *Agent) followCAs(bundle []byte) {
+
 	contents, _ := pemfile.ParseBundle(bundle)
 	a.followedCAs.Store(&contents.Certificates)
 	for c := range a.certificates() {

@@ -261,6 +261,7 @@ func (c *certificate) report(all health.Conditions) control.Report {
 	})
 	if c.issuer != nil {
 		report.TrustedBy, _ = c.issuer.check(nil, nil)
+		report.Signer = c.issuer.signer
 	}
 	if c.secret.Name != "" {
 		report.Secret = control.DescribeSecret(c.secret.String(), status)

@@ -3,6 +3,7 @@ package agent
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -83,33 +84,39 @@ func (t Trust) open(in *instance) error {
 		return err
 	}
 	in.add(&part{run: syncer.Run, collector: func(string) prometheus.Collector { return metrics.NamedTrust(t.Name, syncer.Status) }})
-	in.add(&part{close: func() { a.setBundle(t.Name, nil) }, run: func(ctx context.Context) error {
+	in.add(&part{close: func() { a.setBundle(t.Name, nil, nil) }, run: func(ctx context.Context) error {
 		for range latest.Changes(ctx, syncer.Changed) {
-			a.setBundle(t.Name, syncer.Bundle())
+			a.setBundle(t.Name, t.Sources, syncer.Bundle())
 			in.noteChange()
 		}
 		return nil
 	}})
 	in.add(in.watched(func() health.Conditions {
 		status := syncer.Status()
-		return append(bundleConditions((*a.bundles.Load())[t.Name], syncer.Ready()),
+		return append(bundleConditions((*a.bundles.Load())[t.Name].cas, syncer.Ready()),
 			endpointCondition(health.SourcesRead, status.Sources), endpointCondition(health.Delivered, status.Targets))
 	}, syncer.StatusChanged))
 	return nil
 }
 
 // bundles has the CAs of each Trust that has any, by its name. It is replaced, never modified.
-type bundles map[string][]*x509.Certificate
+type bundles map[string]bundle
+
+type bundle struct {
+	cas []*x509.Certificate
+	// label stands for its sources, so that a Trust which is pointed at other peers counts as a new one.
+	label string
+}
 
 // setBundle takes nil for a Trust that has none, or has closed. Its Pool then keeps the last CAs.
-func (a *Agent) setBundle(name string, bundle []byte) {
+func (a *Agent) setBundle(name string, sources []trust.Source, text []byte) {
 	a.settingBundle.Lock()
 	defer a.settingBundle.Unlock()
 	next := maps.Clone(*a.bundles.Load())
 	delete(next, name)
-	if contents, err := pemfile.ParseBundle(bundle); err == nil {
-		next[name] = contents.Certificates
-		_ = a.Pool(name).Set(bundle) // The entry's conditions tell of CAs that have all expired.
+	if contents, err := pemfile.ParseBundle(text); err == nil {
+		next[name] = bundle{contents.Certificates, fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, sources)))}
+		_ = a.Pool(name).Set(text) // The entry's conditions tell of CAs that have all expired.
 	}
 	a.bundles.Store(&next)
 }
@@ -123,30 +130,36 @@ func (a *Agent) Pool(name string) *reload.Pool {
 
 // An issuerCheck follows which bundle has a certificate's issuer. A bundle that never had it may be for other peers.
 type issuerCheck struct {
-	mu sync.Mutex
-	// trustedBy names the Trust that had it last.
-	trustedBy string
+	signer string
+	mu     sync.Mutex
+	// trustedBy has the labels of the bundles that have had it. It passes to a successor that no bundle has.
+	trustedBy []string
 	// err is the result for pair and bundles.
 	pair    *tls.Certificate
 	bundles *bundles
 	err     error
 }
 
-func (c *issuerCheck) check(pair *tls.Certificate, all *bundles) (trustedBy string, err error) {
+func (c *issuerCheck) check(pair *tls.Certificate, all *bundles) (trustedBy []string, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if pair == nil || pair == c.pair && all == c.bundles {
 		return c.trustedBy, c.err
 	}
-	c.pair, c.bundles, c.err = pair, all, nil
-	for _, name := range slices.Sorted(maps.Keys(*all)) {
-		if chain.EndsIn(pair, (*all)[name]) {
-			c.trustedBy = name
-			return name, nil
+	var having []string
+	for _, b := range *all {
+		if chain.EndsIn(pair, b.cas) {
+			having = append(having, b.label)
 		}
 	}
-	if (*all)[c.trustedBy] != nil {
-		c.err = fmt.Errorf("the bundle %s no longer has its issuer, %q", c.trustedBy, pair.Leaf.Issuer)
+	if c.pair == nil || pair.Leaf.Equal(c.pair.Leaf) || len(having) == 0 {
+		having = append(having, c.trustedBy...)
+	}
+	c.pair, c.bundles, c.err, c.trustedBy = pair, all, nil, slices.Compact(slices.Sorted(slices.Values(having)))
+	for _, name := range slices.Sorted(maps.Keys(*all)) {
+		if b := (*all)[name]; slices.Contains(c.trustedBy, b.label) && !chain.EndsIn(pair, b.cas) {
+			c.err = fmt.Errorf("the bundle %s no longer has its issuer, %q", name, pair.Leaf.Issuer)
+		}
 	}
 	return c.trustedBy, c.err
 }
@@ -184,13 +197,8 @@ func bundleConditions(cas []*x509.Certificate, unready error) health.Conditions 
 		return health.Conditions{health.Await(health.Valid, health.Readiness, "NoBundle", cmp.Or(unready, errors.New("no bundle yet")))}
 	}
 	var ending error
-	if end := chain.LastEnd(cas); !slices.ContainsFunc(cas, func(ca *x509.Certificate) bool { return !nearsItsEnd(ca) }) {
+	if end := chain.LastEnd(cas); !slices.ContainsFunc(cas, func(ca *x509.Certificate) bool { return !chain.NearsItsEnd(ca) }) {
 		ending = fmt.Errorf("the last CA of the bundle ends at %s", end.UTC().Format(time.RFC3339))
 	}
 	return health.Conditions{health.Check(health.Valid, health.Readiness, "Expired", unready), health.Check(health.IssuerValid, health.Attention, "CAExpiring", ending)}
-}
-
-// nearsItsEnd is true within caNotice, in the last fifth of a CA's life.
-func nearsItsEnd(ca *x509.Certificate) bool {
-	return time.Until(ca.NotAfter) < min(caNotice, ca.NotAfter.Sub(ca.NotBefore)/5)
 }

@@ -39,9 +39,9 @@ hostKeys:
 bootstrap:
   enabled: false
 
-# Lets nodes read the cluster's CAs, for --ca-from.
+# Lets nodes read the cluster's CAs, for "certrotor adopt" and --ca-from.
 caReader:
-  enabled: false
+  enabled: true
 
 trust:
   # Each job is a Deployment of "certrotor trust" that may touch only what it names:

@@ -64,6 +64,10 @@ const (
 	KubeconfigWritten = "KubeconfigWritten"
 	// FleetSynced: the cluster's CAs are adopted, a renewal that was asked for is done, and the report is written.
 	FleetSynced = "FleetSynced"
+	// KubeletCurrent: the kubelet of an adopted host uses the present certificates and CAs.
+	KubeletCurrent = "KubeletCurrent"
+	// ControlPlaneCurrent: kubeadm's certificates on an adopted host are valid, and their renewal works.
+	ControlPlaneCurrent = "ControlPlaneCurrent"
 )
 
 // A Condition is one thing that must hold for an entry to be healthy.

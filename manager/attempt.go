@@ -287,13 +287,16 @@ func (l *loop) receive(pair *tls.Certificate) {
 	pair = chain.Complete(pair, l.manager.readInputs().cas, l.now)
 	answer, err := newCertificate(store.Entry{Pair: pair, Received: l.now, Signer: l.config.Spec.SignerName, Requested: p.names}, l.config)
 	if err == nil {
-		err = answer.check(l.config.Spec, l.now)
+		err = answer.check(l.now)
+	}
+	if hasBetter := l.current != nil && !l.current.expired(l.now) && checkUsages(l.current.leaf, l.config.Spec) == nil; err == nil && (hasBetter || !l.config.Lenient) {
+		err = checkUsages(answer.leaf, l.config.Spec)
 	}
 	if err != nil {
 		l.refuse(Cause(csr.BadAnswer), &csr.Error{Request: p.Name, Outcome: csr.BadAnswer, Message: err.Error()})
 		return
 	}
-	if l.current != nil && !l.rejected && l.current.beats(answer, essential(l.wanted, l.config.Spec), l.now) {
+	if l.current != nil && !l.rejected && l.current.beats(answer, essential(l.wanted, l.config), l.now) {
 		if len(answer.lacking) > 0 {
 			l.refuse(MissingNames, fmt.Errorf("%w, so the present certificate stays", answer.lackingError()))
 		}

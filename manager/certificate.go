@@ -47,8 +47,8 @@ func newCertificate(entry store.Entry, config Config) (*certificate, error) {
 	if len(c.requested) == 0 {
 		c.requested = c.names
 	}
-	c.lacking = essential(c.requested, config.Spec).Without(c.names)
-	c.outdated = checkUsages(pair.Leaf, config.Spec) != nil || entry.Signer != "" && entry.Signer != config.Spec.SignerName
+	c.lacking = essential(c.requested, config).Without(c.names)
+	c.outdated = !config.Lenient && checkUsages(pair.Leaf, config.Spec) != nil || entry.Signer != "" && entry.Signer != config.Spec.SignerName
 	return c, nil
 }
 
@@ -82,9 +82,11 @@ func withoutRaw(set names.Set) names.Set {
 
 // essential leaves out the subject of a certificate that only serves: clients
 // ignore it, and many signers rewrite it.
-func essential(set names.Set, spec csr.Spec) names.Set {
-	set = withoutRaw(set)
-	_, purposes, _ := csrobject.Usages(spec.UsagesFor(nil))
+func essential(set names.Set, config Config) names.Set {
+	set = slices.DeleteFunc(withoutRaw(set), func(name string) bool {
+		return config.Lenient && !slices.ContainsFunc([]string{"CN=", "O=", "DNS:", "IP:"}, func(kind string) bool { return strings.HasPrefix(name, kind) })
+	})
+	_, purposes, _ := csrobject.Usages(config.Spec.UsagesFor(nil))
 	if hosts := set.Alternative(); len(hosts) > 0 && slices.Equal(purposes, []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}) {
 		return hosts
 	}
@@ -98,15 +100,14 @@ func startsInFuture(leaf *x509.Certificate, now time.Time) bool {
 }
 
 // check reports why an answer cannot be used at all.
-func (c *certificate) check(spec csr.Spec, now time.Time) error {
+func (c *certificate) check(now time.Time) error {
 	switch leaf := c.leaf; {
 	case c.expired(now):
 		return fmt.Errorf("it expired at %s; check this host's clock and the CA's expiry", leaf.NotAfter.Format(time.RFC3339))
 	case startsInFuture(leaf, now):
 		return fmt.Errorf("it is not valid before %s; check this host's clock and the signer's", leaf.NotBefore.Format(time.RFC3339))
-	default:
-		return checkUsages(leaf, spec)
 	}
+	return nil
 }
 
 // checkUsages follows X.509, where no list of usages allows them all.

@@ -257,6 +257,9 @@ type Config struct {
 	Window jitter.Window
 	// RefusalBackoff follows a denial or a bad answer. Zero means [jitter.RefusalBackoff].
 	RefusalBackoff jitter.Backoff
+	// Lenient asks no more of the signer than client-go does. A certificate with fewer usages is better
+	// than none, and of the names only the common name, the organizations, DNS names and IPs must be there.
+	Lenient bool
 
 	// Client reaches the API. It can come later: see [Manager.SetClient].
 	Client csr.Client

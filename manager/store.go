@@ -390,7 +390,7 @@ func (l *loop) reconcileCertificate(stored store.State) {
 // prefers leaves out a certificate for other names, or replicas with two configurations would undo each other's work.
 func (l *loop) prefers(found *certificate) bool {
 	sameNames := l.wanted == nil || found.wasRequested(l.wanted)
-	return found.check(l.config.Spec, l.now) == nil && !found.outdated && sameNames &&
+	return found.check(l.now) == nil && !found.outdated && sameNames &&
 		(l.own == nil || !found.Pair.Leaf.NotBefore.Before(l.own.Pair.Leaf.NotBefore))
 }
 

@@ -40,6 +40,9 @@ func (n *Node) isBootstrapping() bool {
 
 // clientFor picks the credentials for a client certificate's request.
 func (n *Node) clientFor(current *tls.Certificate) (csr.Client, error) {
+	if n.config.Rescue != nil && n.ownCertificate() == nil {
+		return n.config.Rescue, nil
+	}
 	if !n.config.owns(current) {
 		return &bootstrapClient{node: n}, nil
 	}

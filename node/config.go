@@ -52,6 +52,9 @@ type Config struct {
 	// HostKey, if set, signs each request for a client certificate: see package
 	// hostkey. Proofs and certificates then go by the API server's clock.
 	HostKey crypto.Signer
+	// Rescue, if set, gets the request for a client certificate while the node has no valid one.
+	// It is for a host without which the API server cannot start.
+	Rescue csr.Client
 	// FollowCAs takes the cluster's CAs from [Node.SetCAs], and keeps them in Dir as [CAFile].
 	FollowCAs bool
 

@@ -18,11 +18,11 @@ import (
 	"github.com/certrotor/certrotor/internal/filewatch"
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/kube/object"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/trust/internal/bundle"
-	"github.com/certrotor/certrotor/trust/internal/object"
 )
 
 // A source yields what it holds or why that is of no use: at the start, and

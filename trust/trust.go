@@ -24,12 +24,12 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kube/object"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/trust/internal/bundle"
 	"github.com/certrotor/certrotor/trust/internal/cabundle"
 	"github.com/certrotor/certrotor/trust/internal/localfile"
-	"github.com/certrotor/certrotor/trust/internal/object"
 	"github.com/certrotor/certrotor/trust/internal/sftp"
 )
 

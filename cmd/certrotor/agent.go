@@ -22,6 +22,7 @@ import (
 	"github.com/certrotor/certrotor/agent"
 	"github.com/certrotor/certrotor/hostkey"
 	"github.com/certrotor/certrotor/internal/agent/httpserver"
+	"github.com/certrotor/certrotor/internal/cluster/kubeadm"
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/keys/tpm"
 	"github.com/certrotor/certrotor/node"
@@ -147,6 +148,9 @@ func (c *agentCommand) run(ctx context.Context, out io.Writer) error {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(50) // Every host runs an agent, and its garbage outweighs what it keeps.
 	}
+	if s.kubeadm != "" {
+		return kubeadm.UntilReset(ctx, d.log, func(ctx context.Context) error { return d.run(ctx, s.config) })
+	}
 	return d.run(ctx, s.config)
 }
 
@@ -234,7 +238,7 @@ type agentFlags struct {
 	outputFlags
 	daemonFlags
 	name, kubeconfig, bootstrap string
-	hostKey                     string
+	hostKey, kubeadm            string
 	rotateClient, rotateServing bool
 	types, cidrs, extra         []string
 	caFrom                      []string
@@ -263,6 +267,7 @@ func (f *agentFlags) register(flags *pflag.FlagSet) {
 	flags.StringSliceVar(&f.extra, "extra-name", nil, "also ask for this DNS `name` or IP; repeatable")
 	flags.StringArrayVar(&f.caFrom, "ca-from", nil, "follow the cluster's CAs from this `source` of certrotor trust; repeatable")
 	flags.BoolVar(&f.report, "report", false, "keep a summary of the certificates on this host's Node, for certrotor fleet")
+	flags.StringVar(&f.kubeadm, "kubeadm", "", "keep the kubelet's certificates, and kubeadm's with this program `file`; certrotor adopt sets it")
 	f.certificateFlags.register(flags)
 	flags.StringVar(&f.certFile, "tls-cert-file", "", "follow the serving certificate in this `file`, and ask for none")
 	flags.StringVar(&f.keyFile, "tls-private-key-file", "", "`file` with the key of --tls-cert-file (default: the same file)")
@@ -323,7 +328,7 @@ func (f *agentFlags) validate(hasEntries bool) error {
 
 // hasNode is false for a followed pair or a file's entries alone, unless some flag makes sense only for a node.
 func (f *agentFlags) hasNode(hasEntries bool) bool {
-	inCluster := f.kubeconfig != "" || f.bootstrap != "" || f.hostKey != "" || f.report || len(f.caFrom) > 0
+	inCluster := f.kubeconfig != "" || f.kubeadm != "" || f.bootstrap != "" || f.hostKey != "" || f.report || len(f.caFrom) > 0
 	switch {
 	case f.certFile != "":
 		return inCluster
@@ -345,14 +350,14 @@ func isMissing(path string) bool {
 }
 
 func (f *agentFlags) node(output agent.Output) (*agent.Node, error) {
-	n := &agent.Node{Output: output, Report: f.report, Config: node.Config{
+	n := &agent.Node{Output: output, Report: f.report, Kubeadm: f.kubeadm, Config: node.Config{
 		Name: f.name, Kubeconfig: f.kubeconfig, BootstrapKubeconfig: f.bootstrap,
 		NoClient: !f.rotateClient, NoServing: !f.rotateServing || f.certFile != "", Addresses: node.Addresses{Extra: f.extra},
 		Lifetime: f.lifetime, Window: f.window, Keep: f.keep,
 	}}
 	n.KeyType, n.Keys = f.keys()
 	n.Keys = f.withHostTPM(n.Keys)
-	if isMissing(f.kubeconfigPath()) && f.bootstrap == "" && f.rotateClient {
+	if isMissing(f.kubeconfigPath()) && f.bootstrap == "" && f.kubeadm == "" && f.rotateClient {
 		return nil, fmt.Errorf("there is no kubeconfig at %s; pass --bootstrap-kubeconfig to make one, or --kubeconfig", f.kubeconfigPath())
 	}
 	for _, source := range f.caFrom {

@@ -13,7 +13,7 @@ import (
 func TestEachCommandHasAnExampleAndEachFlagIsInTheManual(t *testing.T) {
 	pages := map[string]string{
 		"agent": "agent", "request": "agent", "status": "troubleshooting", "renew": "troubleshooting",
-		"approve": "approver", "trust": "trust", "simulate": "simulate", "fleet": "fleet",
+		"approve": "approver", "trust": "trust", "simulate": "simulate", "fleet": "fleet", "adopt": "kubeadm", "rollover": "kubeadm",
 	}
 	for _, cmd := range newRootCommand(func(*slog.Logger) {}).Commands() {
 		if !strings.Contains(cmd.Example, "certrotor "+cmd.Name()) {

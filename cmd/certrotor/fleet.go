@@ -179,8 +179,12 @@ func (c *fleetRenewCommand) run(ctx context.Context, out io.Writer, log *slog.Lo
 	}
 	done, counts := 0, map[fleet.Outcome]int{}
 	left, err := view.Renew(ctx, plan, c.limits, func(r fleet.Result) {
+		if counts[r.Outcome]++; r.Late {
+			counts[fleet.Unconfirmed]--
+			say("%s: renewed after all", oneLine(r.Node))
+			return
+		}
 		done++
-		counts[r.Outcome]++
 		say("[%d/%d] %s", done, len(plan.Nodes), oneLine(strings.TrimSuffix(fmt.Sprintf("%s: %s: %s", r.Node, r.Outcome, r.Why), ": ")))
 	})
 	say("%d renewed, %d unconfirmed, %d failed, %d not asked.",

@@ -28,7 +28,7 @@ func (c *fleetStatusCommand) export(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	serve, err := c.monitor.listen(c.log, view.Err, newFleetCollector(view, c.gates))
+	serve, err := c.monitor.listen(c.log, view.Err, newFleetCollector(view, c.gates, c.clusterCertificates))
 	if err != nil {
 		return err
 	}
@@ -40,6 +40,7 @@ func (c *fleetStatusCommand) export(ctx context.Context) error {
 			}
 			c.runProbes(ctx, view)
 			c.readCSRs(ctx, view)
+			c.readCluster(ctx, view)
 			wallclock.Sleep(ctx, exportPeriod)
 		}
 		return nil
@@ -58,15 +59,17 @@ func (c *fleetStatusCommand) export(ctx context.Context) error {
 
 // A fleetCollector judges the Nodes at each scrape, and sends no request for it.
 type fleetCollector struct {
-	view  *fleet.View
-	gates fleet.Gates
-	descs []*prometheus.Desc
+	view    *fleet.View
+	gates   fleet.Gates
+	cluster func() []fleet.ClusterCertificate
+	descs   []*prometheus.Desc
 
 	current, nodes, unmet, trusting, issuedBy, unhealthy, condition, rotation, expiry *prometheus.Desc
+	clusterExpiry, clusterHealthy, selfSigned                                         *prometheus.Desc
 }
 
-func newFleetCollector(view *fleet.View, gates fleet.Gates) *fleetCollector {
-	c := &fleetCollector{view: view, gates: gates}
+func newFleetCollector(view *fleet.View, gates fleet.Gates, cluster func() []fleet.ClusterCertificate) *fleetCollector {
+	c := &fleetCollector{view: view, gates: gates, cluster: cluster}
 	gauge := func(name, help string, labels ...string) *prometheus.Desc {
 		c.descs = append(c.descs, prometheus.NewDesc("certrotor_fleet_"+name, help, labels, nil))
 		return c.descs[len(c.descs)-1]
@@ -80,6 +83,9 @@ func newFleetCollector(view *fleet.View, gates fleet.Gates) *fleetCollector {
 	c.condition = gauge("node_condition", "1 for each condition of a node that does not hold.", "node", "type", "reason", "message")
 	c.rotation = gauge("node_rotation_timestamp_seconds", "The first deadline of a node's certificates.", "node")
 	c.expiry = gauge("node_expiry_timestamp_seconds", "The first expiry of a node's certificates.", "node")
+	c.clusterExpiry = gauge("cluster_expiry_timestamp_seconds", "The end of each CA and API server's certificate, and of each caBundle that ends soon.", "kind", "name")
+	c.clusterHealthy = gauge("cluster_healthy", "0 if one of those ends soon, or could not be checked.", "kind", "name")
+	c.selfSigned = gauge("self_signed_nodes", "Nodes whose kubelet serves a self-signed certificate. It needs --probe.")
 	return c
 }
 
@@ -106,6 +112,17 @@ func (c *fleetCollector) Collect(out chan<- prometheus.Metric) {
 	tally := fleet.Count(findings)
 	for _, state := range fleet.States() {
 		report(c.nodes, int64(tally.States[state]), string(state))
+	}
+	report(c.selfSigned, int64(tally.SelfSigned))
+	for _, cert := range c.cluster() {
+		if cert.Problem == "" {
+			report(c.clusterHealthy, 1, cert.Kind, cert.Name)
+		} else {
+			report(c.clusterHealthy, 0, cert.Kind, cert.Name)
+		}
+		if !cert.NotAfter.IsZero() {
+			report(c.clusterExpiry, cert.NotAfter.Unix(), cert.Kind, cert.Name)
+		}
 	}
 	if c.gates.Any() {
 		report(c.unmet, int64(tally.Unmet))

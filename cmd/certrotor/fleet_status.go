@@ -10,6 +10,7 @@ import (
 	"math"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"text/tabwriter"
 	"time"
 
@@ -27,8 +28,9 @@ type fleetStatusCommand struct {
 	probe   bool
 	wait    time.Duration
 
-	gates fleet.Gates
-	log   *slog.Logger
+	gates   fleet.Gates
+	log     *slog.Logger
+	cluster atomic.Pointer[[]fleet.ClusterCertificate]
 }
 
 func newFleetStatusCommand(a *app) *cobra.Command {
@@ -37,9 +39,11 @@ func newFleetStatusCommand(a *app) *cobra.Command {
 		Use:   "status",
 		Short: "Show every node's certificates, the worst first",
 		Long: `Show every node's certificates, the worst first, from what agent --report writes.
+With --probe it needs no agent. It also shows the cluster's CAs, the API server's
+certificate, and the caBundles that are about to end.
 
-The exit code is 0 if all is well, 1 if this command failed, 2 if a node needs
-attention, and 3 if one lacks a valid certificate.
+The exit code is 0 if all is well, 1 if this command failed, 2 if something needs
+attention, and 3 if a node lacks a valid certificate.
 
 --trusts and --issued-by are gates. With one, the exit code is 0 exactly when every
 selected node is known to comply. A node with no report does not.`,
@@ -66,7 +70,7 @@ selected node is known to comply. A node with no report does not.`,
 	flags.String("trusts", "", "require that each node trusts every CA in this `file`")
 	flags.String("issued-by", "", "require that each node's client and serving certificates are from a CA in this `file`")
 	durationVar(flags, &c.wait, "wait", 0, "wait up to this long for the exit code to be 0")
-	flags.BoolVar(&c.probe, "probe", false, "check the certificate that each kubelet serves, by a handshake")
+	flags.BoolVar(&c.probe, "probe", false, "check the certificate that each kubelet and API server serves, by a handshake")
 	c.monitor.register(flags)
 	return cmd
 }
@@ -95,6 +99,7 @@ func (c *fleetStatusCommand) run(ctx context.Context, out io.Writer) error {
 	} else if view.Err() == nil {
 		c.runProbes(ctx, view)
 		c.readCSRs(ctx, view)
+		c.readCluster(ctx, view)
 	}
 	findings, err := c.judge(view)
 	if ctx.Err() != nil {
@@ -103,9 +108,12 @@ func (c *fleetStatusCommand) run(ctx context.Context, out io.Writer) error {
 		return err
 	}
 	if c.output == "json" {
-		err = printJSON(out, "nodes", findings)
+		err = encodeJSON(out, struct {
+			Nodes   []fleet.Finding            `json:"nodes"`
+			Cluster []fleet.ClusterCertificate `json:"cluster,omitempty"`
+		}{findings, c.clusterCertificates()})
 	} else {
-		_, err = io.WriteString(out, renderFleet(findings, c.gates.Any(), c.output == "wide", time.Now()))
+		_, err = io.WriteString(out, renderFleet(findings, c.gates.Any(), c.output == "wide", time.Now())+c.renderCluster(findings))
 	}
 	if code := c.exitCode(findings); err == nil && code != 0 {
 		return code
@@ -134,6 +142,7 @@ func (c *fleetStatusCommand) await(ctx context.Context, view *fleet.View, deadli
 			// With a gate, no CSR decides the exit code.
 			if !c.gates.Any() {
 				c.readCSRs(waiting, view)
+				c.readCluster(waiting, view)
 			}
 			nextLook = time.Now().Add(waitingPeriod)
 		}
@@ -167,6 +176,41 @@ func (c *fleetStatusCommand) readCSRs(ctx context.Context, view *fleet.View) {
 	}
 }
 
+// readCluster is left out where the command is about some nodes only. A reading that is cut short replaces no other.
+func (c *fleetStatusCommand) readCluster(ctx context.Context, view *fleet.View) {
+	if c.gates.Any() || c.selector != "" {
+		return
+	}
+	if found := view.Cluster(ctx, c.probe); ctx.Err() == nil || c.cluster.Load() == nil {
+		c.cluster.Store(&found)
+	}
+}
+
+func (c *fleetStatusCommand) clusterCertificates() []fleet.ClusterCertificate {
+	return *cmp.Or(c.cluster.Load(), new([]fleet.ClusterCertificate))
+}
+
+func (c *fleetStatusCommand) renderCluster(findings []fleet.Finding) string {
+	if c.cluster.Load() == nil {
+		return ""
+	}
+	var text strings.Builder
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	_, _ = fmt.Fprintln(table, "\nKIND\tNAME\tEXPIRES\tWHY")
+	for _, cert := range c.clusterCertificates() {
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", cert.Kind, cert.Name, relative(cert.NotAfter, time.Now()), cmp.Or(cert.Problem, "-"))
+	}
+	_ = table.Flush()
+	switch unverified := fleet.UnverifiedKubelets(findings); {
+	case !c.probe || !slices.ContainsFunc(findings, fleet.Finding.HasKubelet):
+	case unverified == 0:
+		text.WriteString("\nEvery kubelet verifies under the cluster's CA, so it is safe to set the API server's --kubelet-certificate-authority.\n")
+	default:
+		fmt.Fprintf(&text, "\nWith the API server's --kubelet-certificate-authority, kubectl logs would fail on %s.\n", countNodes(unverified))
+	}
+	return text.String()
+}
+
 func (c *fleetStatusCommand) judge(view *fleet.View) ([]fleet.Finding, error) {
 	nodes, err := view.Nodes()
 	if err == nil && len(nodes) == 0 {
@@ -176,6 +220,9 @@ func (c *fleetStatusCommand) judge(view *fleet.View) ([]fleet.Finding, error) {
 }
 
 func (c *fleetStatusCommand) exitCode(findings []fleet.Finding) (code exitCode) {
+	if slices.ContainsFunc(c.clusterCertificates(), fleet.ClusterCertificate.NeedsAttention) {
+		code = 2
+	}
 	for _, f := range findings {
 		fails := len(f.Unmet) > 0 || !c.gates.Any() && f.State != fleet.Healthy
 		if fails && f.Invalid {

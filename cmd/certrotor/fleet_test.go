@@ -29,7 +29,7 @@ import (
 
 func TestTheAlertsAndTheDashboardUseTheExportersMetrics(t *testing.T) {
 	exported := surface{}
-	exported.addMetrics(newFleetCollector(nil, fleet.Gates{}))
+	exported.addMetrics(newFleetCollector(nil, fleet.Gates{}, nil))
 	for _, file := range []string{"prometheus/fleet.yaml", "grafana/fleet.json"} {
 		for _, name := range regexp.MustCompile(`certrotor_\w+`).FindAllString(string(testfiles.Read("../../deploy/"+file)), -1) {
 			if !exported["metric "+name] {
@@ -81,7 +81,7 @@ func TestTheExporterShowsConditionsAndBoundsTheCAs(t *testing.T) {
 	view := testpki.Must(fleet.NewView(func() (*rest.Config, error) { return clientcmd.RESTConfigFromKubeConfig(server.AdminKubeconfig()) }, ""))
 	view.Follow(t.Context(), func() bool { return false })
 	registry := prometheus.NewPedanticRegistry()
-	registry.MustRegister(newFleetCollector(view, fleet.Gates{}))
+	registry.MustRegister(newFleetCollector(view, fleet.Gates{}, new(fleetStatusCommand).clusterCertificates))
 	var text strings.Builder
 	for _, family := range testpki.Must(registry.Gather()) {
 		for _, metric := range family.GetMetric() {

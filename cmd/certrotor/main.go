@@ -93,7 +93,9 @@ Put each value of a repeatable flag on a line of its own.`,
 		newAgentCommand(&a),
 		newStatusCommand(),
 		newRequestCommand(&a),
-		newRenewCommand(),
+		newRenewCommand(&a),
+		newAdoptCommand(&a),
+		newRolloverCommand(&a),
 		newFleetCommand(&a),
 		newVersionCommand(),
 		newTrustCommand(&a),
@@ -169,9 +171,13 @@ func oneLine(text string) string {
 
 // printJSON prints a list as the one field of an object, which leaves room for more fields.
 func printJSON[T any](out io.Writer, field string, list []T) error {
+	return encodeJSON(out, map[string][]T{field: list})
+}
+
+func encodeJSON[T any](out io.Writer, value T) error {
 	encoder := json.NewEncoder(out)
 	encoder.SetIndent("", "  ")
-	return encoder.Encode(map[string][]T{field: list})
+	return encoder.Encode(value)
 }
 
 type logFlags struct {

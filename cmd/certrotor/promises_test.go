@@ -37,7 +37,7 @@ func TestEveryPromisedFlagMetricAndJSONFieldIsStillThere(t *testing.T) {
 	today.addMetrics(metrics.Certificate("name", nil), metrics.Node(nil), metrics.Approver(nil), metrics.Reload("name", nil), metrics.Trust(nil))
 	today.addMetrics(agentMetrics(t), newConfigHealthy())
 	today.addFields("json status .certificates[]", reflect.TypeFor[inspect.Finding]())
-	today.addMetrics(newFleetCollector(nil, fleet.Gates{}))
+	today.addMetrics(newFleetCollector(nil, fleet.Gates{}, nil))
 	today.addFields("json hosts list .hosts[]", reflect.TypeFor[hosts.Host]())
 	today.addFields("json fleet status .nodes[]", reflect.TypeFor[fleet.Finding]())
 	today.addOutput("json simulate ", printedJSON(t, "simulate", "-o", "json"))

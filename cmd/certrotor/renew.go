@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,10 +13,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/certrotor/certrotor/internal/agent/control"
+	"github.com/certrotor/certrotor/internal/agent/inspect"
+	"github.com/certrotor/certrotor/internal/cluster/kubeadm"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/store"
 )
 
-func newRenewCommand() *cobra.Command {
+func newRenewCommand(a *app) *cobra.Command {
 	var where pathFlags
 	var timeout time.Duration
 	cmd := &cobra.Command{
@@ -23,16 +27,25 @@ func newRenewCommand() *cobra.Command {
 		Short: "Make a running agent rotate now, and wait for the result",
 		Long: `Make a running agent or request rotate now, and wait for the result.
 
-PATH is a folder, for every certificate in it, or one NAME-current.pem.`,
+PATH is a folder, for every certificate in it, or one NAME-current.pem.
+
+With ` + kubeadm.Dir + `, as root on a control-plane host, it renews kubeadm's certificates and
+restarts the static pods that need it. That needs no agent, and works after they have expired.`,
 		Example: `  certrotor renew
-  certrotor renew ` + defaultDir() + `/kubelet-server-current.pem`,
+  certrotor renew ` + defaultDir() + `/kubelet-server-current.pem
+  certrotor renew ` + kubeadm.Dir,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			path, err := where.path(args)
 			if err != nil {
 				return err
 			}
-			all, err := storesAt(path)
+			if disk.SamePath(path, kubeadm.Dir) || disk.SamePath(path, kubeadm.Dir+"/pki") {
+				ctx, cancel := context.WithTimeout(cmd.Context(), cmp.Or(timeout, 15*time.Minute))
+				defer cancel()
+				return renewControlPlane(ctx, cmd.OutOrStdout(), a.log)
+			}
+			all, err := inspect.StoresAt(path)
 			all = slices.DeleteFunc(all, isBundle)
 			if err == nil && len(all) == 0 {
 				err = fmt.Errorf("%s holds no certificate that an agent keeps; name its --cert-dir, or a NAME-current.pem in it", path)
@@ -40,13 +53,13 @@ PATH is a folder, for every certificate in it, or one NAME-current.pem.`,
 			if err != nil {
 				return err
 			}
-			ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
+			ctx, cancel := context.WithTimeout(cmd.Context(), cmp.Or(timeout, 2*time.Minute))
 			defer cancel()
 			return renewAll(ctx, cmd.OutOrStdout(), keptNow(all))
 		},
 	}
 	where.register(cmd.Flags())
-	durationVar(cmd.Flags(), &timeout, "timeout", 2*time.Minute, "how long to wait")
+	durationVar(cmd.Flags(), &timeout, "timeout", 0, "how long to wait (default: 2m, or 15m for a control plane)")
 	return cmd
 }
 

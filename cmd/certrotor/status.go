@@ -1,16 +1,17 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
+	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -19,12 +20,10 @@ import (
 	"k8s.io/apimachinery/pkg/util/duration"
 	"k8s.io/client-go/rest"
 
-	"github.com/certrotor/certrotor/internal/agent/control"
 	"github.com/certrotor/certrotor/internal/agent/inspect"
-	"github.com/certrotor/certrotor/internal/agent/kubelet"
 	"github.com/certrotor/certrotor/internal/kubeconfig"
+	"github.com/certrotor/certrotor/internal/kubelet"
 	"github.com/certrotor/certrotor/internal/pemfile"
-	"github.com/certrotor/certrotor/keys/tpm"
 	"github.com/certrotor/certrotor/node"
 	"github.com/certrotor/certrotor/store"
 )
@@ -39,25 +38,25 @@ type statusFlags struct {
 func newStatusCommand() *cobra.Command {
 	var f statusFlags
 	cmd := &cobra.Command{
-		Use:   "status [PATH]",
-		Short: "Show certificates, when they rotate, and why a request is stuck",
-		Long: `Show certificates, when they rotate, and why a request is stuck.
+		Use:   "status [PATH...]",
+		Short: "Show certificates, who renews them, and why a request is stuck",
+		Long: `Show certificates, who renews them, and why a request is stuck.
 
-PATH is an agent's or a kubelet's folder, or a PEM file. It is safe beside a running
+PATH is a PEM file, a kubeconfig, or a folder with any of those. It is safe beside a running
 agent. The cluster is asked only when something is wrong, and only if there are credentials.
 
 The exit code is 0 if all is well, 1 if this command failed, 2 if a valid
 certificate needs attention, and 3 if one is missing or not valid.`,
 		Example: `  certrotor status
+  certrotor status /etc/kubernetes /var/lib/kubelet/pki
   certrotor status --kubeconfig admin.kubeconfig
   certrotor status ./pki -o json | jq -r '.certificates[].certificate.rotateAt'`,
-		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			path, err := f.path(args)
 			if err != nil {
 				return err
 			}
-			return f.run(cmd.Context(), cmd.OutOrStdout(), path)
+			return f.run(cmd.Context(), cmd.OutOrStdout(), append([]string{path}, args[min(1, len(args)):]...))
 		},
 	}
 	f.register(cmd.Flags())
@@ -67,21 +66,29 @@ certificate needs attention, and 3 if one is missing or not valid.`,
 	return cmd
 }
 
-func (f *statusFlags) run(ctx context.Context, out io.Writer, path string) error {
+func (f *statusFlags) run(ctx context.Context, out io.Writer, paths []string) (err error) {
 	asJSON, now := strings.EqualFold(f.output, "json"), time.Now()
 	if !asJSON && !strings.EqualFold(f.output, "text") {
 		return fmt.Errorf("--output %q is unknown; use text or json", f.output)
 	}
-	findings, err := inspectPath(path, now)
-	if errors.Is(err, fs.ErrPermission) {
-		return fmt.Errorf("%w; run this as the agent's user", err)
-	} else if err != nil {
-		return err
+	var findings []inspect.Finding
+	for _, path := range paths {
+		found, err := inspect.Path(path, now)
+		if errors.Is(err, fs.ErrPermission) {
+			return fmt.Errorf("%w; run this as the agent's user, or as root", err)
+		} else if err != nil {
+			return err
+		}
+		if err := f.diagnoseAll(ctx, path, found); err != nil {
+			return err
+		}
+		findings = append(findings, slices.DeleteFunc(found, inspect.Finding.Unconfirmed)...)
 	}
-	if err := f.diagnoseAll(ctx, path, findings); err != nil {
-		return err
+	// One agent's folder is shown in full, and anything wider as a table.
+	asTable := len(findings) > 1 && (len(paths) > 1 || slices.ContainsFunc(findings, func(f inspect.Finding) bool { return f.Loose }))
+	if asTable {
+		findings = inspect.SoonestFirst(findings)
 	}
-	findings = slices.DeleteFunc(findings, inspect.Finding.Unconfirmed)
 	var code exitCode
 	for _, finding := range findings {
 		code = max(code, map[inspect.Health]exitCode{inspect.Attention: 2, inspect.Invalid: 3}[finding.Health])
@@ -89,33 +96,12 @@ func (f *statusFlags) run(ctx context.Context, out io.Writer, path string) error
 	if asJSON {
 		err = printJSON(out, "certificates", findings)
 	} else {
-		_, err = io.WriteString(out, renderFindings(findings, now))
+		_, err = io.WriteString(out, renderFindings(findings, asTable, now))
 	}
 	if err != nil || code == 0 {
 		return err
 	}
 	return code
-}
-
-func inspectPath(path string, now time.Time) (findings []inspect.Finding, err error) {
-	all, err := storesAt(path)
-	if err != nil {
-		return nil, err
-	}
-	for _, files := range all {
-		finding, err := inspect.Store(files, now)
-		if err != nil {
-			return nil, err
-		}
-		findings = append(findings, finding)
-	}
-	if _, oneFile := store.Named(path); oneFile {
-		return findings, nil
-	} else if len(findings) > 0 {
-		return inspect.WithKubelet(path, findings), nil
-	}
-	finding, err := inspect.File(path, tpm.Device{}, now)
-	return []inspect.Finding{finding}, err
 }
 
 // diagnoseAll fails only for credentials that the user named.
@@ -174,12 +160,35 @@ func nodeCredentials(dir, path string) (*rest.Config, error) {
 	return config, err
 }
 
-func renderFindings(findings []inspect.Finding, now time.Time) string {
+func renderFindings(findings []inspect.Finding, asTable bool, now time.Time) string {
 	var blocks []string
+	if asTable {
+		blocks = append(blocks, certificateTable(findings, now))
+	}
 	for _, finding := range findings {
-		blocks = append(blocks, renderFinding(finding, now))
+		if !asTable || finding.Health != inspect.Valid {
+			blocks = append(blocks, renderFinding(finding, now))
+		}
 	}
 	return strings.Join(blocks, "\n")
+}
+
+func certificateTable(findings []inspect.Finding, now time.Time) string {
+	var text strings.Builder
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	_, _ = fmt.Fprintln(table, "EXPIRES\tSTATE\tKIND\tFILE\tRENEWED BY")
+	for _, f := range findings {
+		c, kind, name := cmp.Or(f.Certificate, new(inspect.Certificate)), "leaf", f.Name
+		if c.CA {
+			kind = "CA"
+		}
+		if !f.Loose {
+			name = cmp.Or(f.File, f.Secret, f.Name)
+		}
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", relative(c.NotAfter, now), f.Health, kind, oneLine(name), cmp.Or(f.RenewedBy, "-"))
+	}
+	_ = table.Flush()
+	return text.String()
 }
 
 func renderFinding(f inspect.Finding, now time.Time) string {
@@ -199,13 +208,16 @@ func renderFinding(f inspect.Finding, now time.Time) string {
 		row("Issuer", c.Issuer)
 		row("Key", c.Key)
 		row("Starts", moment(c.NotBefore, now))
-		row("Rotates", moment(c.RotateAt, now))
+		if row("Renewer", f.RenewedBy); !c.RotateAt.IsZero() {
+			row("Rotates", moment(c.RotateAt, now))
+		}
 		row("Expires", moment(c.NotAfter, now))
 		if !c.LeafNotAfter.IsZero() {
 			row("Chain", "an intermediate CA expires first; the leaf itself lasts until "+moment(c.LeafNotAfter, now))
 		}
-		bar, today := lifetimeBar(c, now)
-		text += fmt.Sprintf("  Lifetime [%s]  = window, R rotation\n%*s now\n", bar, len("  Lifetime [^")+today, "^")
+		if bar, today := lifetimeBar(c, now); !c.RotateAt.IsZero() {
+			text += fmt.Sprintf("  Lifetime [%s]  = window, R rotation\n%*s now\n", bar, len("  Lifetime [^")+today, "^")
+		}
 	}
 	if f.Pending != nil {
 		row("Request", f.Pending.Request+", since "+moment(f.Pending.Since, now))
@@ -275,27 +287,4 @@ func (f *pathFlags) path(args []string) (string, error) {
 	var settings agentSettings
 	_, err := readConfigFile(f.configPath, settings.flagSet(), nil)
 	return settings.dir, err
-}
-
-// storesAt returns the certificates in a folder, the one that a current file belongs to, or none for any other file.
-func storesAt(path string) ([]store.Config, error) {
-	all, err := findStores(path)
-	for i := range all {
-		all[i].Keys = tpm.Device{} // It decodes any TPM's keys, and touches none.
-	}
-	return all, err
-}
-
-func findStores(path string) ([]store.Config, error) {
-	if files, ok := store.Named(path); ok {
-		return []store.Config{files}, nil
-	}
-	info, err := os.Stat(path)
-	if err != nil {
-		return nil, fmt.Errorf("%w; name the agent's --cert-dir", err)
-	}
-	if !info.IsDir() {
-		return nil, nil
-	}
-	return control.Find(path)
 }

@@ -24,6 +24,9 @@ import (
 	"github.com/certrotor/certrotor/store"
 )
 
+// csrPatience is how long client-go waits for an answer.
+const csrPatience = 15 * time.Minute
+
 // An adapter calls the program's functions only after Start, when all that they use is in place.
 type adapter struct {
 	config Config
@@ -53,7 +56,7 @@ func NewManager(config *Config) (Manager, error) {
 		Spec: csr.Spec{SignerName: config.SignerName, Lifetime: ptr.Deref(config.RequestedCertificateLifetime, 0), NamePrefix: "csr-"},
 		Keys: &a.keys, ClientFor: a.connect, Clock: &a.server, Logger: slog.New(klogHandler{klog.LoggerWithName(klog.FromContext(ctx), name)}),
 		// A program gets its certificate as soon after a mended approver as it does with client-go.
-		RefusalBackoff: jitter.Backoff{Min: 2 * time.Second, Max: 30 * time.Second},
+		RefusalBackoff: jitter.Backoff{Min: 2 * time.Second, Max: 30 * time.Second}, Lenient: true,
 	}
 	if err := a.load(); err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
@@ -87,7 +90,9 @@ func (a *adapter) load() (err error) {
 	}
 	// A mistake that leaves the program without any certificate is better known at once.
 	if spec := a.native.Spec; c.ClientsetFn != nil && a.Current() == nil {
-		spec.Usages = append([]certv1.KeyUsage{certv1.UsageAny}, c.Usages...)
+		if spec.Usages = c.Usages; c.GetUsages != nil {
+			spec.Usages = []certv1.KeyUsage{certv1.UsageAny} // That function may not be called yet.
+		}
 		return spec.Validate()
 	}
 	return nil
@@ -121,7 +126,7 @@ func (a *adapter) RotateCerts() (bool, error) {
 	}
 	var running sync.WaitGroup
 	defer running.Wait()
-	ctx, cancel := context.WithTimeout(a.ctx, 15*time.Minute)
+	ctx, cancel := context.WithTimeout(a.ctx, csrPatience)
 	defer cancel()
 	rotated, failed := a.current.Changed(), a.failed.Changed()
 	if !a.started {
@@ -149,7 +154,10 @@ func (a *adapter) run(ctx context.Context, force bool) {
 	var template *csr.Template
 	loop := retry.Loop{Log: func(err error) { a.native.Logger.Error("cannot start to rotate; will try again", "error", err) }}
 	if ctx.Err() != nil || loop.Do(ctx, func() (err error) {
-		template = a.template()
+		// The first template tells what a stored certificate was for.
+		for template = a.template(); template == nil && !force && wallclock.Sleep(ctx, time.Second); {
+			template = a.template()
+		}
 		if m, err = a.newManager(template); err != nil {
 			a.countFailure()
 		}
@@ -166,6 +174,7 @@ func (a *adapter) run(ctx context.Context, force bool) {
 	defer running.Wait()
 	running.Go(func() { a.observe(ctx, m) })
 	running.Go(func() { a.followTemplate(ctx, m) })
+	running.Go(func() { a.limitWaits(ctx, m) })
 	_ = m.Run(ctx) // It fails only when it is run twice.
 }
 
@@ -217,6 +226,26 @@ func (a *adapter) followTemplate(ctx context.Context, m *manager.Manager) {
 	}
 }
 
+// limitWaits counts a failure whenever client-go would give a CSR up. An approver may have missed it, so another
+// is filed, unless the present certificate outlasts the day after which the cluster deletes the first.
+func (a *adapter) limitWaits(ctx context.Context, m *manager.Manager) {
+	var request string
+	var since time.Time
+	for wallclock.Sleep(ctx, time.Minute) {
+		status := m.Status()
+		if status.Request != request || status.Request == "" {
+			request, since = status.Request, time.Now()
+		} else if time.Since(since) >= csrPatience {
+			since = time.Now()
+			a.native.Logger.Error("the CSR has no answer", "request", request)
+			a.countFailure()
+			if pair := a.Current(); pair == nil || time.Until(pair.Leaf.NotAfter) < 48*time.Hour {
+				m.Supersede()
+			}
+		}
+	}
+}
+
 // connect passes on the current certificate whatever its subject, since the program may have no other credential.
 func (a *adapter) connect(*tls.Certificate) (csr.Client, error) {
 	clientset, err := a.config.ClientsetFn(a.Current())
@@ -229,7 +258,7 @@ func (a *adapter) connect(*tls.Certificate) (csr.Client, error) {
 // observe publishes each certificate that the store has taken, and calls the metric hooks, until ctx ends.
 func (a *adapter) observe(ctx context.Context, m *manager.Manager) {
 	var counted map[manager.Cause]int
-	for range latest.Changes(ctx, m.StatusChanged) {
+	for range latest.Changes(ctx, m.StatusChanged, a.store.saved.Changed) {
 		status, old, stored := m.Status(), a.current.Load(), a.store.pair()
 		if len(status.Rotations) > 0 && stored != nil && !sameLeaf(stored, old) && stored.Leaf.Equal(status.Certificate) {
 			if old != nil && a.config.CertificateRotation != nil {

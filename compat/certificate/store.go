@@ -1,6 +1,7 @@
 package certificate
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
@@ -15,6 +16,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/certrotor/certrotor/internal/disk"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
@@ -32,6 +34,7 @@ type programStore struct {
 	inFile atomic.Bool
 	// wanted is the first template's names.
 	wanted names.Set
+	saved  latest.Signal
 }
 
 func openStore(theirs Store) (*programStore, error) {
@@ -125,12 +128,18 @@ func (s *programStore) update(entry store.Entry, cert, key []byte) (err error) {
 	if ours, ok := s.theirs.(*fileStore); ok {
 		err = ours.save(entry) // This keeps the notes.
 	} else if s.theirs != nil {
-		_, err = s.theirs.Update(cert, key)
+		// client-go serves what the store returns, which may have a longer chain.
+		var kept *tls.Certificate
+		if kept, err = s.theirs.Update(cert, key); kept != nil && len(kept.Certificate) > 1 && bytes.Equal(kept.Certificate[0], entry.Pair.Leaf.Raw) {
+			entry.Pair = new(*entry.Pair)
+			entry.Pair.Certificate = kept.Certificate
+		}
 	}
 	if err != nil {
 		return err
 	}
 	s.inFile.Store(s.files != nil && !isUnreadable(*s.files))
+	defer s.saved.Send()
 	return s.memory.Save(entry)
 }
 

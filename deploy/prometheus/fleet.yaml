@@ -38,6 +38,18 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: "Nodes that are halfway from a missed deadline to an expiry: {{ $value }}. Run certrotor fleet status."
+  - alert: CertrotorClusterCertificateEnding
+    expr: max without (instance, pod) (certrotor_fleet_cluster_healthy) == 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "The {{ $labels.kind }} {{ $labels.name }} ends soon, or cannot be checked. Run certrotor fleet status --probe."
+  - alert: CertrotorKubeletSelfSigned
+    expr: max without (instance, pod) (certrotor_fleet_self_signed_nodes) > 0
+    for: 1h
+    labels: {severity: warning}
+    annotations:
+      summary: "Kubelets with a self-signed certificate: {{ $value }}. Run certrotor adopt on them."
   # Only for information, since a plain kubelet is silent too.
   - alert: CertrotorFleetSilent
     expr: max without (instance, pod) (certrotor_fleet_nodes{state="silent"}) > 0

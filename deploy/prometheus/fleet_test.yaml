@@ -76,3 +76,21 @@ tests:
     exp_alerts:
     - exp_labels: {severity: critical}
       exp_annotations: {summary: "Nodes whose signing CA is near its end: 1. CN=ca ends"}
+- name: a kubelet is self-signed, and one of two CAs ends soon
+  interval: 1m
+  input_series:
+  - {series: 'certrotor_fleet_self_signed_nodes{instance="a"}', values: 2x70}
+  - {series: 'certrotor_fleet_cluster_healthy{instance="a", kind="ca", name="cluster 1"}', values: 0x70}
+  - {series: 'certrotor_fleet_cluster_healthy{instance="a", kind="ca", name="cluster 2"}', values: 1x70}
+  alert_rule_test:
+  - {eval_time: 14m, alertname: CertrotorClusterCertificateEnding}
+  - eval_time: 16m
+    alertname: CertrotorClusterCertificateEnding
+    exp_alerts:
+    - exp_labels: {kind: ca, name: cluster 1, severity: warning}
+      exp_annotations: {summary: "The ca cluster 1 ends soon, or cannot be checked. Run certrotor fleet status --probe."}
+  - eval_time: 61m
+    alertname: CertrotorKubeletSelfSigned
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations: {summary: "Kubelets with a self-signed certificate: 2. Run certrotor adopt on them."}

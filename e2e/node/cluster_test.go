@@ -92,13 +92,17 @@ func startProxy(t *testing.T, from, to string) *proxy {
 	return p
 }
 
-// join starts containerd and a kubelet that rotates its own certificates, with kubeadm's paths.
-func (h host) join(c *cluster) {
+func (h host) installRuntime() {
 	for _, name := range []string{"containerd", "runc", "containernetworking-plugins"} {
 		h.upload(os.Getenv("RUNTIME_DEBS")+"/"+name+"_*.deb", "/tmp/runtime.deb")
 		h.run("dpkg --fsys-tarfile /tmp/runtime.deb | tar -x -C / --keep-directory-symlink")
 	}
 	local(h.t, "cp", "-R", "testdata/kubelet/.", fmt.Sprintf("/proc/%d/root", h.pid))
+}
+
+// join starts containerd and a kubelet that rotates its own certificates, with kubeadm's paths.
+func (h host) join(c *cluster) {
+	h.installRuntime()
 	h.write("/etc/default/kubelet", []byte("NODE_IP="+firstIP+"\n"))
 	h.write("/etc/kubernetes/pki/ca.crt", c.CA.Cert)
 	h.write("/etc/kubernetes/bootstrap-kubelet.conf", bytes.ReplaceAll(testfiles.Read(c.BootstrapKubeconfig()), []byte(c.URL), []byte("https://"+serviceIP)))

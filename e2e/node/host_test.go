@@ -29,7 +29,7 @@ const (
 	imageArchive = "../../dist/*_image.tar"
 )
 
-// A host is systemd as PID 1 of its own namespaces and root. It shares the test's network.
+// A host is systemd as PID 1 of its own namespaces and root. By default it shares the test's network.
 type host struct {
 	t   *testing.T
 	pid int
@@ -45,14 +45,17 @@ func isolate(t *testing.T) {
 }
 
 // boot starts a host whose /opt/kubernetes is the parent of the folder kubernetesBin.
-func boot(t *testing.T, kubernetesBin string) host {
+func boot(t *testing.T, kubernetesBin string) host { return bootWith(t, kubernetesBin, 0) }
+
+// bootWith takes the flags of further namespaces.
+func bootWith(t *testing.T, kubernetesBin string, namespaces uintptr) host {
 	root, groups := t.TempDir(), newCgroups(t)
 	// The shell joins the cgroups, so that they become the root of its namespace.
 	const join = `for group in $CGROUPS; do echo $$ >$group/cgroup.procs; done; exec unshare --cgroup "$@"`
 	cmd := exec.Command("sh", "-ec", join, "sh", "testdata/boot", root, filepath.Dir(kubernetesBin))
 	cmd.Env = append(os.Environ(), "CGROUPS="+strings.Join(groups, " "))
 	cmd.SysProcAttr = &syscall.SysProcAttr{
-		Cloneflags: syscall.CLONE_NEWNS | syscall.CLONE_NEWPID | syscall.CLONE_NEWUTS | syscall.CLONE_NEWIPC, Setsid: true, Pdeathsig: syscall.SIGKILL,
+		Cloneflags: namespaces | syscall.CLONE_NEWNS | syscall.CLONE_NEWPID | syscall.CLONE_NEWUTS | syscall.CLONE_NEWIPC, Setsid: true, Pdeathsig: syscall.SIGKILL,
 	}
 	output := testpki.Must(os.Create(filepath.Join(t.TempDir(), "output")))
 	cmd.Stdout, cmd.Stderr = output, output
@@ -112,8 +115,10 @@ func removeCgroup(group string) error {
 // in returns the host for a subtest.
 func (h host) in(t *testing.T) host { return host{t, h.pid} }
 
-func (h host) try(script string) (output string, err error) {
-	cmd := exec.Command("nsenter", "--target", fmt.Sprint(h.pid), "--all", "timeout", "120", "bash", "-euo", "pipefail", "-c", script)
+func (h host) try(script string) (output string, err error) { return h.tryFor(2*time.Minute, script) }
+
+func (h host) tryFor(limit time.Duration, script string) (output string, err error) {
+	cmd := exec.Command("nsenter", "--target", fmt.Sprint(h.pid), "--all", "timeout", fmt.Sprint(limit.Seconds()), "bash", "-euo", "pipefail", "-c", script)
 	cmd.Env = []string{"PATH=/usr/sbin:/usr/bin:/opt/kubernetes/bin", "HOME=/root", "KUBECONFIG=/root/admin.kubeconfig"}
 	out, err := cmd.CombinedOutput()
 	return strings.TrimSpace(string(out)), err

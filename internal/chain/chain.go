@@ -115,6 +115,17 @@ func FirstToEnd(leaf *x509.Certificate, cas []*x509.Certificate) (first *x509.Ce
 	return first
 }
 
+// Notice leaves time to replace a CA.
+const Notice = 90 * 24 * time.Hour
+
+// NearsItsEnd is true within [Notice], in the last fifth of a certificate's life.
+func NearsItsEnd(cert *x509.Certificate) bool {
+	return time.Until(cert.NotAfter) < min(Notice, cert.NotAfter.Sub(cert.NotBefore)/5)
+}
+
+// IsSelfSigned reports whether a chain brings its own root.
+func IsSelfSigned(certs []*x509.Certificate) bool { return slices.ContainsFunc(certs, isRoot) }
+
 // names reports whether child names parent as its issuer.
 func names(child, parent *x509.Certificate) bool {
 	keyIDsDiffer := len(child.AuthorityKeyId) > 0 && len(parent.SubjectKeyId) > 0 && !bytes.Equal(child.AuthorityKeyId, parent.SubjectKeyId)

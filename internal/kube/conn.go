@@ -5,6 +5,7 @@ package kube
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"fmt"
 	"io"
 	"net/http"
@@ -13,8 +14,10 @@ import (
 	"sync"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/transport"
 
@@ -116,6 +119,24 @@ func (c *Conn) Ping(ctx context.Context) error {
 	}
 	_, err = io.Copy(io.Discard, response.Body)
 	return err
+}
+
+// Get asks for a path, which must give 200.
+func (c *Conn) Get(ctx context.Context, path string) error {
+	client, _ := rest.NewRESTClient(c.origin, "", rest.ClientContentConfig{Negotiator: runtime.NewClientNegotiator(Nodes().Codecs(), corev1.SchemeGroupVersion)}, nil, c.client)
+	return client.Get().MaxRetries(0).AbsPath(path).Do(ctx).Error()
+}
+
+// Served returns the chain that the API server shows. It is empty for plain HTTP.
+func (c *Conn) Served(ctx context.Context) (chain []*x509.Certificate, err error) {
+	err = c.through(connpool.RoundTripFunc(func(request *http.Request) (*http.Response, error) {
+		response, err := c.client.Transport.RoundTrip(request)
+		if err == nil && response.TLS != nil {
+			chain = response.TLS.PeerCertificates
+		}
+		return response, err
+	})).Ping(ctx)
+	return chain, err
 }
 
 // PingAnew is Ping on a connection of its own, which meets the server's present certificate.

@@ -2,9 +2,11 @@ package kube
 
 import (
 	"context"
+	"fmt"
 	"io"
 
 	certv1 "k8s.io/api/certificates/v1"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -142,6 +144,13 @@ func (r *Resource[T, L]) UpdateApproval(ctx context.Context, name string, object
 	return send(ctx, r.request(r.client.Put(), &options).Name(name).SubResource("approval").Body(object), r.kind.New())
 }
 
+// Evict asks for a pod's deletion within its disruption budget. The answer is 429 while that allows none.
+func (r *Resource[T, L]) Evict(ctx context.Context, name string, uid types.UID) error {
+	body := fmt.Appendf(nil, `{"apiVersion":"policy/v1","kind":"Eviction","metadata":{"name":%q},"deleteOptions":{"preconditions":{"uid":%q}}}`, name, uid)
+	return r.request(r.client.Post(), &metav1.CreateOptions{}).Name(name).SubResource("eviction").
+		SetHeader("Content-Type", runtime.ContentTypeJSON).Body(body).Do(ctx).Error()
+}
+
 type objectPointer[T any] interface {
 	*T
 	listwatch.Object
@@ -208,6 +217,11 @@ func Claims() Type[*corev1.PersistentVolumeClaim, *corev1.PersistentVolumeClaimL
 // Volumes describes PersistentVolumes.
 func Volumes() Type[*corev1.PersistentVolume, *corev1.PersistentVolumeList] {
 	return TypeOf[corev1.PersistentVolume, corev1.PersistentVolumeList](corev1.SchemeGroupVersion.WithResource("persistentvolumes"), "PersistentVolume")
+}
+
+// Leases describes Leases.
+func Leases() Type[*coordinationv1.Lease, *coordinationv1.LeaseList] {
+	return TypeOf[coordinationv1.Lease, coordinationv1.LeaseList](coordinationv1.SchemeGroupVersion.WithResource("leases"), "Lease")
 }
 
 // Roles describes Roles.

@@ -61,6 +61,38 @@ func load(path string) (*clientcmdapi.Config, error) {
 	return config, cmp.Or(err, clientcmd.ResolvePaths(clientcmd.GetConfigFileReferences(config), dir))
 }
 
+// A Part is a cluster's CAs, or a user's certificate. It is in Data, or else in File.
+type Part struct {
+	Name, File string
+	Data       []byte
+}
+
+// Certificates returns the parts of all contexts, if the file is meant as a kubeconfig.
+func Certificates(path string) (parts []Part, isKubeconfig bool, err error) {
+	text, _ := pemfile.ReadText(path)
+	if !regexp.MustCompile(`(?m)^(clusters|users):|"(clusters|users)"\s*:`).MatchString(text) {
+		return nil, false, nil
+	}
+	config, err := load(path)
+	if err != nil {
+		return nil, true, err
+	}
+	add := func(name, file string, data []byte) {
+		if len(data) > 0 {
+			parts = append(parts, Part{Name: name, Data: data})
+		} else if file != "" {
+			parts = append(parts, Part{Name: name, File: file})
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(config.AuthInfos)) {
+		add("user "+name, config.AuthInfos[name].ClientCertificate, config.AuthInfos[name].ClientCertificateData)
+	}
+	for _, name := range slices.Sorted(maps.Keys(config.Clusters)) {
+		add(strings.TrimSpace("cluster "+name), config.Clusters[name].CertificateAuthority, config.Clusters[name].CertificateAuthorityData)
+	}
+	return parts, true, nil
+}
+
 // explain stands in for an error of client-go's parser, which can quote the file.
 func explain(text string, parserErr error) error {
 	if field := regexp.MustCompile(`([a-z-]+)-data"?:[\s|>"'+-]*BEGIN `).FindStringSubmatch(text); field != nil {

@@ -178,8 +178,9 @@ type Report struct {
 
 	Secret *Secret `json:"secret,omitempty"`
 	Dir    string  `json:"dir,omitempty"`
-	// TrustedBy names the agent's CA bundle that last had the certificate's issuer.
-	TrustedBy string `json:"trustedBy,omitempty"`
+	// TrustedBy stands for the agent's CA bundles that have had the issuer of a certificate from Signer.
+	TrustedBy []string `json:"trustedBy,omitempty"`
+	Signer    string   `json:"signer,omitempty"`
 }
 
 // A Secret is the public part of a store that is not on this host.

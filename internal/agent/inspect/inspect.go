@@ -10,7 +10,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"syscall"
 	"time"
@@ -20,14 +19,12 @@ import (
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/agent/control"
-	"github.com/certrotor/certrotor/internal/agent/kubelet"
 	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/kubelet"
 	"github.com/certrotor/certrotor/internal/names"
-	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/jitter"
-	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/node"
 	"github.com/certrotor/certrotor/store"
@@ -50,6 +47,8 @@ type Finding struct {
 	// Secret is NAMESPACE/NAME if that holds the certificate, in place of File.
 	Secret string `json:"secret,omitempty"`
 	Health Health `json:"health"`
+	// RenewedBy is "certrotor", "the kubelet", or a text that begins with "nobody".
+	RenewedBy string `json:"renewedBy,omitempty"`
 	// Problems say why Health is not Valid.
 	Problems    []string     `json:"problems,omitempty"`
 	Certificate *Certificate `json:"certificate,omitempty"`
@@ -65,10 +64,13 @@ type Finding struct {
 	// kubeletUser, if set, makes this certificate's requests.
 	kubeletUser string
 	unconfirmed bool
+	// Loose is true for a certificate that is in no store.
+	Loose bool `json:"-"`
 }
 
-// Certificate is the leaf, with the validity of its chain, and when it is to be replaced.
+// Certificate is the leaf, with the validity of its chain, and when it is to be replaced, if anything is known to do that.
 type Certificate struct {
+	CA          bool      `json:"ca,omitempty"`
 	Subject     string    `json:"subject"`
 	Names       []string  `json:"names"`
 	Issuer      string    `json:"issuer"`
@@ -77,9 +79,9 @@ type Certificate struct {
 	SHA256      string    `json:"sha256"`
 	NotBefore   time.Time `json:"notBefore"`
 	NotAfter    time.Time `json:"notAfter"`
-	WindowStart time.Time `json:"windowStart"`
-	WindowEnd   time.Time `json:"windowEnd"`
-	RotateAt    time.Time `json:"rotateAt"`
+	WindowStart time.Time `json:"windowStart,omitzero"`
+	WindowEnd   time.Time `json:"windowEnd,omitzero"`
+	RotateAt    time.Time `json:"rotateAt,omitzero"`
 	// LeafNotAfter is set if an intermediate expires before the leaf does.
 	LeafNotAfter time.Time `json:"leafNotAfter,omitzero"`
 }
@@ -108,8 +110,8 @@ func (f *Finding) NeedsDiagnosis() bool {
 	return f.Pending != nil || f.Health != Valid && (f.Agent != nil && f.Agent.State != "" || f.kubeletUser != "")
 }
 
-// Store inspects an entry in an agent's folder. It changes nothing.
-func Store(files store.Config, now time.Time) (Finding, error) {
+// inStore inspects an entry in an agent's folder. It changes nothing.
+func inStore(files store.Config, now time.Time) (Finding, error) {
 	var found Finding
 	inspected := make(chan error, 1)
 	go func() {
@@ -216,30 +218,6 @@ func (f *Finding) judgeDisk(dir string) {
 	}
 }
 
-// File inspects the first certificate in any PEM file, or the one that fits a key in it.
-func File(path string, provider keys.Provider, now time.Time) (Finding, error) {
-	if info, err := os.Stat(path); err == nil && info.IsDir() {
-		f := Finding{Name: path, File: path}
-		f.flag(Invalid, "the folder holds no NAME-current.pem; name an agent's --cert-dir, or a file")
-		f.judgeDisk(path)
-		return f, nil
-	}
-	contents, err := pemfile.LoadWith(provider, path)
-	if err != nil {
-		return Finding{}, err
-	}
-	if len(contents.Certificates) == 0 {
-		return Finding{}, fmt.Errorf("%s holds no certificate", path)
-	}
-	leaf := contents.Certificates[0]
-	if pair, err := contents.Pair(); err == nil {
-		leaf = pair.Leaf
-	}
-	f := Finding{Name: path, File: path, Health: Valid, Certificate: describe(chain.Effective(leaf, contents.Certificates), jitter.Window{}, time.Time{})}
-	f.judgeDates(now)
-	return f, nil
-}
-
 func (f *Finding) judgeDates(now time.Time) {
 	switch c := f.Certificate; {
 	case c == nil:
@@ -248,7 +226,7 @@ func (f *Finding) judgeDates(now time.Time) {
 		f.flag(Invalid, "it has expired")
 	case now.Before(c.NotBefore):
 		f.flag(Invalid, "it is not valid yet; check this host's clock")
-	case !now.Before(c.RotateAt):
+	case !c.RotateAt.IsZero() && !now.Before(c.RotateAt):
 		f.flag(Attention, "its rotation is due")
 	}
 }
@@ -265,7 +243,7 @@ func describe(leaf *x509.Certificate, window jitter.Window, received time.Time) 
 		window = jitter.DefaultWindow()
 	}
 	c := &Certificate{
-		Subject: leaf.Subject.String(), Names: append([]string{}, names.Of(leaf).Alternative()...), Issuer: leaf.Issuer.String(),
+		CA: leaf.IsCA, Subject: leaf.Subject.String(), Names: append([]string{}, names.Of(leaf).Alternative()...), Issuer: leaf.Issuer.String(),
 		Key: leaf.PublicKeyAlgorithm.String(), Serial: leaf.SerialNumber.Text(16), SHA256: fmt.Sprintf("%x", sha256.Sum256(leaf.Raw)),
 		NotBefore: leaf.NotBefore, NotAfter: leaf.NotAfter, RotateAt: window.Due(leaf, received),
 	}
@@ -282,10 +260,10 @@ func describe(leaf *x509.Certificate, window jitter.Window, received time.Time) 
 	return c
 }
 
-// WithKubelet completes the findings of a folder that a kubelet keeps. A kubelet
+// withKubelet completes the findings of a folder that a kubelet keeps. A kubelet
 // stores no pending request, so the serving certificate's Diagnose searches for one.
 // If that certificate is missing, it gets a finding, which may stay [Finding.Unconfirmed].
-func WithKubelet(dir string, findings []Finding) []Finding {
+func withKubelet(dir string, findings []Finding) []Finding {
 	named := func(prefix string) int {
 		return slices.IndexFunc(findings, func(f Finding) bool { return f.Name == prefix })
 	}

@@ -2,7 +2,9 @@ package fleet
 
 import (
 	"cmp"
+	"context"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"slices"
 	"sort"
@@ -234,6 +236,29 @@ func (n Node) unmet(trusts CAs, issuers []string, now time.Time) (unmet []string
 	return unmet
 }
 
+// Trusts is the gate of that name, for one node and one CA.
+func (n Node) Trusts(ca *x509.Certificate) error { return asError(n.unmet(CAs{ca}, nil, time.Now())) }
+
+// IsIssuedBy is the gate IssuedBy for one node, with a probe of its own.
+func (n Node) IsIssuedBy(ctx context.Context, cas ...*x509.Certificate) error {
+	if n.needsProbe() {
+		if n.Probed, n.probeErr = n.probe(ctx, cas); n.probeErr != nil {
+			return errors.New(n.probeFailure())
+		}
+	}
+	return asError(n.unmet(nil, CAs(cas).asIssuers(), time.Now()))
+}
+
+func asError(unmet []string) error {
+	if len(unmet) == 0 {
+		return nil
+	}
+	return errors.New(strings.Join(unmet, "; "))
+}
+
+// NotReady is empty unless the Node says that its kubelet is not ready.
+func (n Node) NotReady() string { return cmp.Or(n.notReady, new(Condition)).Message }
+
 // endsSoon is how long a trusted CA must still last, or a tenth of its lifetime if that is less.
 const endsSoon = 7 * 24 * time.Hour
 
@@ -304,7 +329,7 @@ func (n Node) Issuers() (ids []string) {
 type Tally struct {
 	States             map[State]int
 	Trusting, IssuedBy map[string]int
-	Unmet              int
+	Unmet, SelfSigned  int
 }
 
 // Count tallies findings.
@@ -312,7 +337,9 @@ func Count(findings []Finding) Tally {
 	t := Tally{States: map[State]int{}, Trusting: map[string]int{}, IssuedBy: map[string]int{}}
 	for _, f := range findings {
 		t.States[f.State]++
-		t.Unmet += min(len(f.Unmet), 1)
+		if t.Unmet += min(len(f.Unmet), 1); f.Probed != nil && f.Probed.Problem == errSelfSigned.Error() {
+			t.SelfSigned++
+		}
 		for _, id := range f.Trusted() {
 			t.Trusting[id]++
 		}

@@ -46,7 +46,9 @@ type MemberConfig struct {
 	// Conditions, if set, returns those of the whole agent, each with the entry or certificate in its message.
 	// OthersChanged also tells when they may have changed.
 	Conditions func() health.Conditions
-	Logger     *slog.Logger
+	// Adopted is set on an adopted host. It returns the control plane's certificate that is due first, if there is one.
+	Adopted func() *Certificate
+	Logger  *slog.Logger
 }
 
 // A CASource is a trust.Syncer that someone else runs.

@@ -79,7 +79,7 @@ func TestProbeJudgesWhatAKubeletServes(t *testing.T) {
 		"valid":       {valid, "", fleet.Healthy, "", false},
 		"expired":     {expired, "", fleet.Expired, "the serving certificate has expired", false},
 		"starting":    {nil, "", fleet.Silent, "no report, and the probe failed: the Node has no address", false},
-		"self-signed": {testpki.NewCA("self").TLS, "", fleet.Stuck, "does not verify", false},
+		"self-signed": {testpki.NewCA("self").TLS, "", fleet.Stuck, "self-signed", false},
 		"unrelated":   {testpki.NewCA("ca").Leaf().TLS, "", fleet.Stuck, "does not verify", false},
 		"unnamed":     {ca.Leaf(func(c *x509.Certificate) { c.IPAddresses = nil }).TLS, "", fleet.Stuck, "names neither", false},
 		"borrowed":    {ca.Leaf(func(c *x509.Certificate) { c.Subject.CommonName = "system:node:valid" }).TLS, "", fleet.Stuck, "belongs to", false},

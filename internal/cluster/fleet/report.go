@@ -47,7 +47,9 @@ const (
 type Report struct {
 	Version int `json:"v"`
 	// Agent differs between two machines, so that even exact clones do not write the same report.
-	Agent        string        `json:"agent,omitempty"`
+	Agent string `json:"agent,omitempty"`
+	// Adopted means that the agent also has the kubelet take up the certificates and the CAs.
+	Adopted      bool          `json:"adopted,omitempty"`
 	Certificates []Certificate `json:"certificates"`
 	// Kubelet is the client or serving certificate that the agent does not keep, from the kubelet's file.
 	Kubelet *Certificate `json:"kubelet,omitempty"`
@@ -102,6 +104,9 @@ type Certificate struct {
 	// Request has had no answer from Since on.
 	Request string    `json:"request,omitempty"`
 	Since   time.Time `json:"since,omitzero"`
+
+	// NamesAddress is set for a probed certificate that verifies at the address that was dialled.
+	NamesAddress bool `json:"-"`
 }
 
 // encode fits a report into maxSize. It gives up the last of the further certificates, then the last

@@ -283,7 +283,11 @@ func (r *reporter) report(conditions []Condition) Report {
 		name, _ := r.kubelets()
 		report.Kubelet = describeChain(name, contents.Certificates, cas)
 	}
-	report.Certificates = r.describeAll(cas)
+	if report.Certificates, report.Adopted = r.describeAll(cas), r.Adopted != nil; report.Adopted {
+		if first := r.Adopted(); first != nil {
+			report.Certificates = slices.Insert(report.Certificates, len(r.managers()), *first)
+		}
+	}
 	return report
 }
 
@@ -374,4 +378,9 @@ func ReportFailure(ctx context.Context, conn *kube.Conn, name string, failure er
 		return annotate(ctx, conn, name, ReportAnnotation, text)
 	}
 	return nil
+}
+
+// DropReport is for a node whose agent has stopped for good.
+func DropReport(ctx context.Context, conn *kube.Conn, name string) error {
+	return annotate(ctx, conn, name, ReportAnnotation, "")
 }

@@ -112,6 +112,8 @@ type Result struct {
 	Node    string
 	Outcome Outcome
 	Why     string
+	// Late means that the node was told as Unconfirmed before.
+	Late bool
 }
 
 // RolloutLimits says how fast renew requests go out.
@@ -135,9 +137,10 @@ type rollout struct {
 	view *View
 	Plan
 	RolloutLimits
-	waiting    map[string]time.Time
-	counts     map[Outcome]int
-	unanswered int
+	waiting     map[string]time.Time
+	counts      map[Outcome]int
+	unanswered  int
+	unconfirmed []string
 }
 
 // Renew gives the plan's renew requests, and tells each node's result. It starts with one node, and
@@ -156,6 +159,7 @@ func (v *View) Renew(ctx context.Context, plan Plan, limits RolloutLimits, tell 
 		}
 		asking := stop == nil && len(left) > 0
 		if !asking && len(r.waiting) == 0 {
+			r.collectLate(tell)
 			if err := cmp.Or(stop, r.failures()); err != nil || r.counts[Unconfirmed] == 0 {
 				return left, err
 			}
@@ -227,10 +231,25 @@ func (r *rollout) collect(tell func(Result)) (working int, wake time.Time) {
 			r.unanswered++
 		}
 		delete(r.waiting, name)
-		r.counts[outcome]++
-		tell(Result{name, outcome, why})
+		if r.counts[outcome]++; outcome == Unconfirmed {
+			r.unconfirmed = append(r.unconfirmed, name)
+		}
+		tell(Result{Node: name, Outcome: outcome, Why: why})
 	}
 	return working, wake
+}
+
+// collectLate finds the nodes that have confirmed after their time, as they do behind a busy server.
+func (r *rollout) collectLate(tell func(Result)) {
+	for _, name := range r.unconfirmed {
+		if n := r.view.node(name); n.hasFinished(r.renew.ID) {
+			if outcome, _ := r.outcome(n, true, 0); outcome == Renewed {
+				r.counts[Unconfirmed]--
+				r.counts[Renewed]++
+				tell(Result{Node: name, Outcome: Renewed, Late: true})
+			}
+		}
+	}
 }
 
 func (r *rollout) timeLimit(taken bool) time.Duration {

@@ -3,7 +3,6 @@ package fleet
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
 	"errors"
@@ -32,10 +31,15 @@ import (
 )
 
 // annotate asks for only the Node's metadata in the answer: the rest is most of its size.
+// An empty value deletes the annotation.
 func annotate(ctx context.Context, conn *kube.Conn, name, key, value string) error {
 	ctx, cancel := context.WithTimeout(ctx, listwatch.RequestTimeout)
 	defer cancel()
-	patch, _ := json.Marshal(map[string]map[string]map[string]string{"metadata": {"annotations": {key: value}}})
+	change := map[string]*string{key: &value}
+	if value == "" {
+		change[key] = nil
+	}
+	patch, _ := json.Marshal(map[string]map[string]map[string]*string{"metadata": {"annotations": change}})
 	_, err := kube.NodeMetadata().On(conn, "").Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
 	return err
 }
@@ -216,13 +220,16 @@ func readCSR(object *certv1.CertificateSigningRequest) CSR {
 }
 
 const (
-	// One probe takes at most probeTimeout, and all of them together probeRound.
-	probeTimeout, probeRound = 5 * time.Second, time.Minute
-	probesAtOnce             = 256
-	kubeletPort              = 10250
+	// All probes together take at most probeRound.
+	probeRound   = time.Minute
+	probesAtOnce = 256
+	kubeletPort  = 10250
 )
 
-var errNotProbed = errors.New("no answer yet")
+var (
+	errNotProbed  = errors.New("no answer yet")
+	errSelfSigned = errors.New("it is self-signed, and a kubelet never renews that; run certrotor adopt on the node")
+)
 
 type probeResult struct {
 	certificate *Certificate
@@ -235,6 +242,14 @@ type kubelet struct {
 	host  string
 	port  int32
 	names []string
+}
+
+// HasKubelet reports whether a kubelet has registered its port.
+func (n Node) HasKubelet() bool { return n.kubelet.port != 0 }
+
+// KubeletAddress is where that listens.
+func (n Node) KubeletAddress() string {
+	return net.JoinHostPort(n.kubelet.host, fmt.Sprint(cmp.Or(n.kubelet.port, kubeletPort)))
 }
 
 // readKubelet prefers an InternalIP.
@@ -251,7 +266,7 @@ func readKubelet(object *corev1.Node) kubelet {
 
 // needsProbe is false for a host that runs no kubelet, and whose agent reports its serving certificate.
 func (n Node) needsProbe() bool {
-	return n.kubelet.port != 0 || n.Report == nil || !n.Report.keeps(Serving)
+	return n.HasKubelet() || n.Report == nil || !n.Report.keeps(Serving)
 }
 
 // Probe reads the certificate that each kubelet serves, by a handshake with its port. That must name
@@ -292,27 +307,17 @@ func (n Node) probe(ctx context.Context, cas CAs) (*Certificate, error) {
 	if n.kubelet.host == "" {
 		return nil, errors.New("the Node has no address")
 	}
-	var served []*x509.Certificate
-	var provedKey bool
-	// Nothing is sent, and the certificate is verified below, so that a bad one can be described.
-	dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: probeTimeout}, Config: &tls.Config{
-		InsecureSkipVerify: true,
-		VerifyConnection:   func(state tls.ConnectionState) error { served = state.PeerCertificates; return nil },
-		// A server that wants a client certificate has signed with its own key by then.
-		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-			provedKey = true
-			return new(tls.Certificate), nil
-		},
-	}}
-	conn, err := dialer.DialContext(ctx, "tcp", net.JoinHostPort(n.kubelet.host, fmt.Sprint(cmp.Or(n.kubelet.port, kubeletPort))))
-	if err == nil {
-		_ = conn.Close()
-	} else if !provedKey {
+	served, err := chain.Served(ctx, n.KubeletAddress())
+	if err != nil {
 		return nil, err
 	}
 	certificate := describeChain(Serving, served, cas)
 	if err := n.verify(served, cas); err != nil {
-		certificate.Problem = printable(err.Error())
+		if certificate.Problem = printable(err.Error()); errors.Is(err, errSelfSigned) {
+			certificate.RotateAt = certificate.NotAfter
+		}
+	} else {
+		certificate.NamesAddress = served[0].VerifyHostname(n.kubelet.host) == nil
 	}
 	return certificate, nil
 }
@@ -323,7 +328,9 @@ func (n Node) verify(served []*x509.Certificate, cas CAs) error {
 	options := x509.VerifyOptions{
 		Roots: chain.Pool(cas), Intermediates: chain.Pool(served[1:]), CurrentTime: earliest(time.Now(), chain.Effective(leaf, served[1:]).NotAfter),
 	}
-	if _, err := leaf.Verify(options); err != nil {
+	if _, err := leaf.Verify(options); errors.As(err, new(x509.UnknownAuthorityError)) && chain.IsSelfSigned(served) {
+		return errSelfSigned
+	} else if err != nil {
 		return fmt.Errorf("it does not verify under the CAs of the kubeconfig or of a gate: %w", err)
 	}
 	if other := names.NodeOf(leaf.Subject); other != "" && other != n.Name {

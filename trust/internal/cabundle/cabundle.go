@@ -20,9 +20,9 @@ import (
 
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/kube/object"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/trust/internal/bundle"
-	"github.com/certrotor/certrotor/trust/internal/object"
 )
 
 // A Target is the caBundle fields of one API object.
@@ -185,16 +185,16 @@ type field struct {
 
 // KindOf returns the Kind for a target's prefix, such as "crd".
 func KindOf(prefix string) (Kind, bool) {
-	const admission = "admissionregistration.k8s.io"
+	kinds := object.WithCABundles()
 	switch prefix {
 	case "mutatingwebhook":
-		return Kind{object.Partial(admission, "v1", "MutatingWebhookConfiguration"), webhookFields}, true
+		return Kind{kinds[0], webhookFields}, true
 	case "validatingwebhook":
-		return Kind{object.Partial(admission, "v1", "ValidatingWebhookConfiguration"), webhookFields}, true
+		return Kind{kinds[1], webhookFields}, true
 	case "crd":
-		return Kind{object.Partial("apiextensions.k8s.io", "v1", "CustomResourceDefinition"), conversionFields}, true
+		return Kind{kinds[2], conversionFields}, true
 	case "apiservice":
-		return Kind{object.Partial("apiregistration.k8s.io", "v1", "APIService"), apiServiceFields}, true
+		return Kind{kinds[3], apiServiceFields}, true
 	}
 	return Kind{}, false
 }

@@ -1,13 +1,16 @@
-// Package kubelet finds out whether a kubelet on this host rotates the
-// certificates in a folder. A kubelet takes no lock, so only its settings tell.
+// Package kubelet reads the settings of the kubelet on this host.
+// A kubelet takes no lock, so only they tell whether it rotates the certificates in a folder.
 package kubelet
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -26,9 +29,28 @@ type Kubelet struct {
 	PID        int    `yaml:"-"`
 	ConfigFile string `yaml:"-"`
 	Kubeconfig string `yaml:"-"`
+	// DropInDir is its --config-dir. CertificateFlags are those that it was given of the flags for the settings below.
+	DropInDir        string   `yaml:"-"`
+	CertificateFlags []string `yaml:"-"`
 
-	RotatesClient  bool `yaml:"rotateCertificates"`
-	RotatesServing bool `yaml:"serverTLSBootstrap"`
+	RotatesClient  bool   `yaml:"rotateCertificates"`
+	RotatesServing bool   `yaml:"serverTLSBootstrap"`
+	CertFile       string `yaml:"tlsCertFile"`
+	Authentication struct {
+		X509 struct {
+			ClientCAFile string `yaml:"clientCAFile"`
+		}
+	}
+	Address string
+	Port    int
+}
+
+// Endpoint is where this host reaches the kubelet's server.
+func (k Kubelet) Endpoint() string {
+	if ip := net.ParseIP(k.Address); ip == nil || ip.IsUnspecified() {
+		k.Address = "127.0.0.1"
+	}
+	return net.JoinHostPort(k.Address, strconv.Itoa(cmp.Or(k.Port, 10250)))
 }
 
 func (k Kubelet) String() string {
@@ -74,7 +96,12 @@ func inProcess(pid int, dir string) (k Kubelet, found bool) {
 	flags := pflag.NewFlagSet("kubelet", pflag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	flags.ParseErrorsWhitelist.UnknownFlags = true //nolint:staticcheck // Its new name would raise importers' pflag.
-	certDir, dropIns := flags.String("cert-dir", defaultCertDir, ""), flags.String("config-dir", "", "")
+	certDir := flags.String("cert-dir", defaultCertDir, "")
+	flags.StringVar(&k.DropInDir, "config-dir", "", "")
+	flags.StringVar(&k.Address, "address", "", "")
+	flags.IntVar(&k.Port, "port", 0, "")
+	flags.StringVar(&k.CertFile, "tls-cert-file", "", "")
+	flags.StringVar(&k.Authentication.X509.ClientCAFile, "client-ca-file", "", "")
 	flags.StringVar(&k.ConfigFile, "config", "", "")
 	flags.StringVar(&k.Kubeconfig, "kubeconfig", "", "")
 	flags.BoolVar(&k.RotatesClient, "rotate-certificates", false, "")
@@ -83,9 +110,11 @@ func inProcess(pid int, dir string) (k Kubelet, found bool) {
 		return Kubelet{}, false
 	}
 	k.read(seenBy(proc, k.ConfigFile))
-	if *dropIns != "" {
-		k.readDropIns(seenBy(proc, *dropIns))
+	if k.DropInDir != "" {
+		k.readDropIns(seenBy(proc, k.DropInDir))
 	}
+	k.CertificateFlags = slices.DeleteFunc([]string{"rotate-certificates", "rotate-server-certificates", "tls-cert-file", "client-ca-file"},
+		func(name string) bool { return !flags.Changed(name) })
 	_ = flags.Parse(args) // Flags beat the files.
 	k.PID, k.Kubeconfig = pid, seenBy(proc, k.Kubeconfig)
 	return k, true

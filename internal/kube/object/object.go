@@ -1,4 +1,4 @@
-// Package object describes the API objects that hold bundles.
+// Package object describes API objects of which only a few fields are read.
 package object
 
 import (
@@ -17,13 +17,16 @@ import (
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 )
 
-// An Object has the few fields that matter here of each kind that holds a
-// bundle. The whole types would bring in two more modules. It is never sent.
+// An Object has the few fields that matter here of each such kind.
+// The whole types would bring in two more modules. It is never sent.
 type Object struct {
 	metav1.TypeMeta   `json:",inline"`
 	metav1.ObjectMeta `json:"metadata"`
 	Webhooks          []hook `json:"webhooks"`
-	Spec              struct {
+	// Of an EndpointSlice.
+	Endpoints []endpoint `json:"endpoints"`
+	Ports     []port     `json:"ports"`
+	Spec      struct {
 		// Of a ClusterTrustBundle.
 		TrustBundle string `json:"trustBundle"`
 		// Of a CustomResourceDefinition.
@@ -38,6 +41,32 @@ type Object struct {
 		InsecureSkipTLSVerify bool   `json:"insecureSkipTLSVerify"`
 		CABundle              []byte `json:"caBundle"`
 	} `json:"spec"`
+}
+
+type endpoint struct {
+	Addresses []string `json:"addresses"`
+}
+
+type port struct {
+	Port int `json:"port"`
+}
+
+// WithCABundles returns the kinds that have caBundle fields: mutating and validating webhooks, CRDs and APIServices.
+func WithCABundles() [4]kube.Type[*Object, *List] {
+	const admission = "admissionregistration.k8s.io"
+	return [...]kube.Type[*Object, *List]{
+		Partial(admission, "v1", "MutatingWebhookConfiguration"), Partial(admission, "v1", "ValidatingWebhookConfiguration"),
+		Partial("apiextensions.k8s.io", "v1", "CustomResourceDefinition"), Partial("apiregistration.k8s.io", "v1", "APIService"),
+	}
+}
+
+// CABundles returns those fields. Some are empty.
+func (o *Object) CABundles() [][]byte {
+	all := [][]byte{o.Spec.CABundle, o.Spec.Conversion.Webhook.ClientConfig.CABundle}
+	for _, h := range o.Webhooks {
+		all = append(all, h.ClientConfig.CABundle)
+	}
+	return all
 }
 
 type hook struct {
@@ -55,7 +84,10 @@ func (h hook) clone() hook {
 // DeepCopyObject implements [runtime.Object].
 func (o *Object) DeepCopyObject() runtime.Object {
 	clone := *o
-	clone.ObjectMeta, clone.Webhooks = *o.DeepCopy(), nil
+	clone.ObjectMeta, clone.Webhooks, clone.Endpoints, clone.Ports = *o.DeepCopy(), nil, nil, slices.Clone(o.Ports)
+	for _, e := range o.Endpoints {
+		clone.Endpoints = append(clone.Endpoints, endpoint{slices.Clone(e.Addresses)})
+	}
 	for _, h := range o.Webhooks {
 		clone.Webhooks = append(clone.Webhooks, h.clone())
 	}

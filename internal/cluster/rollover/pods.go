@@ -1,0 +1,160 @@
+package rollover
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/retry"
+	"github.com/certrotor/certrotor/jitter"
+)
+
+// podPatience is how long a disruption budget may refuse an eviction, and how long the next pod may take.
+const podPatience = 2 * time.Minute
+
+// A pod is one that may have read the cluster's CAs before they changed. Most programs read them once.
+type pod struct {
+	metav1.ObjectMeta
+	owner *metav1.OwnerReference
+	// whyKept is set if it is not to be evicted.
+	whyKept string
+}
+
+func (p pod) String() string { return p.Namespace + "/" + p.Name }
+
+func describePods(pods []pod) (lines []string) {
+	for _, p := range pods {
+		lines = append(lines, strings.TrimSuffix(p.String()+": "+p.whyKept, ": "))
+	}
+	return lines
+}
+
+func mountsRootCA(object *corev1.Pod) bool {
+	const name = "kube-root-ca.crt"
+	return slices.ContainsFunc(object.Spec.Volumes, func(v corev1.Volume) bool {
+		return v.ConfigMap != nil && v.ConfigMap.Name == name ||
+			v.Projected != nil && slices.ContainsFunc(v.Projected.Sources, func(s corev1.VolumeProjection) bool { return s.ConfigMap != nil && s.ConfigMap.Name == name })
+	})
+}
+
+// oldPods returns those that had started by a time. On the way back there are none, since every pod has the old CA.
+func (r *Rollover) oldPods(ctx context.Context, since time.Time) (pods []pod, err error) {
+	leftOut, err := r.leftOut(ctx)
+	if err != nil || r.record.Back {
+		return nil, err
+	}
+	err = persist(ctx, func(ctx context.Context) error {
+		pods = nil
+		return kube.Pods().On(r.conn, "").Stream("status.phase!=Succeeded,status.phase!=Failed,spec.nodeName!=").Each(ctx, func(object *corev1.Pod) {
+			if !mountsRootCA(object) || object.CreationTimestamp.After(since) {
+				return
+			}
+			owner := cmp.Or(metav1.GetControllerOf(object), new(metav1.OwnerReference))
+			p := pod{metav1.ObjectMeta{Namespace: object.Namespace, Name: object.Name, UID: object.UID}, owner, ""}
+			switch {
+			case leftOut[object.Spec.NodeName]:
+				p.whyKept = "its node is left out"
+			case owner.UID == "":
+				p.whyKept = "nothing would make it again"
+			case owner.Kind == "Job":
+				p.whyKept = "its Job would lose its work"
+			}
+			pods = append(pods, p)
+		})
+	})
+	return pods, err
+}
+
+// evictOldPods does so only with RestartPods. It returns those that are still there.
+func (r *Rollover) evictOldPods(ctx context.Context) ([]pod, error) {
+	isEvictable := func(p pod) bool { return p.whyKept == "" }
+	pods, err := r.oldPods(ctx, r.record.TrustedAt)
+	if err != nil || !r.RestartPods || !slices.ContainsFunc(pods, isEvictable) {
+		return pods, err
+	}
+	if err := r.inTurn(ctx, func(ctx context.Context) error {
+		pods, err := r.oldPods(ctx, r.record.TrustedAt) // Another host may have had its turn.
+		// DaemonSets come first and alone, since a Service does not follow its pods while kube-proxy restarts.
+		for _, daemons := range []bool{true, false} {
+			r.replaceAll(ctx, slices.DeleteFunc(slices.Clone(pods), func(p pod) bool { return !isEvictable(p) || (p.owner.Kind == "DaemonSet") != daemons }))
+		}
+		return cmp.Or(err, ctx.Err())
+	}); err != nil {
+		return nil, err
+	}
+	return r.oldPods(ctx, r.record.TrustedAt)
+}
+
+// replaceAll takes each owner's pods one by one, and stops for an owner whose pod does not come back.
+func (r *Rollover) replaceAll(ctx context.Context, pods []pod) {
+	byOwner := map[types.UID][]pod{}
+	for _, p := range pods {
+		byOwner[p.owner.UID] = append(byOwner[p.owner.UID], p)
+	}
+	var evicting errgroup.Group
+	evicting.SetLimit(8)
+	for _, siblings := range byOwner {
+		evicting.Go(func() error {
+			for _, p := range siblings {
+				if err := r.replace(ctx, p); err != nil {
+					r.Say("  leaving %s and the other pods of its owner: %v", p, err)
+					break
+				}
+			}
+			return nil
+		})
+	}
+	_ = evicting.Wait()
+}
+
+// replace evicts a pod, and returns once it is gone and its owner has as many ready ones as before.
+func (r *Rollover) replace(ctx context.Context, p pod) error {
+	api := kube.Pods().On(r.conn, p.Namespace)
+	count := func(ctx context.Context) (ready int, isThere bool, err error) {
+		err = api.Stream("").Each(ctx, func(object *corev1.Pod) {
+			isReady := slices.ContainsFunc(object.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue })
+			if owner := metav1.GetControllerOf(object); owner != nil && owner.UID == p.owner.UID && isReady && object.DeletionTimestamp == nil {
+				ready++
+			}
+			isThere = isThere || object.UID == p.UID
+		})
+		return ready, isThere, err
+	}
+	patiently := func(try func(context.Context) error) error {
+		ctx, cancel := context.WithTimeout(ctx, min(r.Timeout, podPatience))
+		defer cancel()
+		return retry.Loop{Backoff: jitter.Backoff{Min: time.Second, Max: 3 * time.Second}}.Do(ctx, func() error { return try(ctx) })
+	}
+	var before int
+	if err := patiently(func(ctx context.Context) (err error) {
+		var isThere bool
+		if before, isThere, err = count(ctx); err != nil || !isThere {
+			return err
+		}
+		if err = api.Evict(ctx, p.Name, p.UID); apierrors.IsTooManyRequests(err) {
+			return errors.New("its disruption budget allows no eviction")
+		}
+		return err
+	}); err != nil {
+		return err
+	}
+	r.Say("  evicted %s", p)
+	return patiently(func(ctx context.Context) error {
+		ready, isThere, err := count(ctx)
+		if err == nil && (isThere || ready < before) {
+			return fmt.Errorf("it is not replaced: %d of %d are ready", ready, before)
+		}
+		return err
+	})
+}
