@@ -166,6 +166,7 @@ func aRolloverGoesBack(_ *kubeadmCluster, cp, worker host) {
 	})
 	cp.keeps("cat /etc/kubernetes/pki/ca.crt; openssl pkey -in /etc/kubernetes/pki/ca.key", func() {
 		cp.killAt(6, "")
+		cp.contains(cp.exits(1, "certrotor rollover --selector away=false"), "must pick every control-plane Node")
 		cp.contains(cp.long("certrotor rollover --back"), "back on its old CA")
 	})
 	works(cp, worker)

@@ -272,7 +272,8 @@ func (a *Adoption) kubeletFiles(ctx context.Context) ([]file, error) {
 		textFile(a.settingsFile(), settingsHead+"rotateCertificates: false\nserverTLSBootstrap: false\ntlsCertFile: %[1]s\ntlsPrivateKeyFile: %[1]s\n"+
 			"authentication: {x509: {clientCAFile: %[2]s}}\n", kubeletStore(node.ServingPrefix).CurrentPath(), cas.path),
 		textFile(kubeletDropIn, "# Written by certrotor adopt. After kubeadm reset, the kubelet must start without its settings.\n[Service]\n"+
-			"ExecStartPre=-/bin/sh -c 'test -e %s || test -e %s || rm -f \"%s\"'\n", adoptedFile, releasedFile, a.settingsFile()),
+			"ExecStartPre=-/bin/sh -c 'test -e %s || test -e %s || rm -f \"%s\"; mkdir -p \"%s\"'\n",
+			adoptedFile, releasedFile, a.settingsFile(), filepath.Dir(a.settingsFile())),
 	}
 	if a.kubelet.DropInDir != "" {
 		return files, nil
@@ -413,7 +414,8 @@ func (a *Adoption) Undo(ctx context.Context) error {
 		return nil
 	}
 	a.kubelet = kubelet.Using(KubeletCertDir)
-	changes := []file{{path: adoptedFile}, {path: bootstrapCopy}, {path: agentDropIn}}
+	// The agent's drop-in goes last, so that a run which is cut short can be repeated.
+	changes, last := []file{{path: adoptedFile}}, []file{{path: bootstrapCopy}, {path: agentDropIn}}
 	isJoined := exists(KubeletKubeconfig) && (marker != nil || exists(releasedFile))
 	if isJoined {
 		changes = append([]file{
@@ -422,14 +424,16 @@ func (a *Adoption) Undo(ctx context.Context) error {
 		}, changes...)
 	}
 	if a.DryRun {
-		return a.describe(slices.DeleteFunc(changes, func(f file) bool { return !f.differs() }), isJoined, "stop the agent")
+		return a.describe(slices.DeleteFunc(slices.Concat(changes, last), func(f file) bool { return !f.differs() }), isJoined, "stop the agent")
 	}
 	hadKey := exists(bootstrapCopy)
 	if _, err := run(ctx, "systemctl", "disable", "--now", "certrotor.service"); err != nil {
 		return err
 	}
-	if err := a.write(ctx, changes); err != nil || !isJoined {
+	if err := a.write(ctx, changes); err != nil {
 		return err
+	} else if !isJoined {
+		return a.write(ctx, last)
 	}
 	if _, err := run(ctx, "systemctl", "restart", "kubelet.service"); err != nil {
 		return err
@@ -442,6 +446,9 @@ func (a *Adoption) Undo(ctx context.Context) error {
 		return err
 	}); err != nil {
 		return fmt.Errorf("the kubelet does not work: %w", err)
+	}
+	if err := a.write(ctx, last); err != nil {
+		return err
 	}
 	if err := a.dropReport(ctx); err != nil {
 		a.Say("The agent's last report is still on the Node: %v", err)

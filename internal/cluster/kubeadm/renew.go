@@ -28,8 +28,10 @@ import (
 // backupFile has the files from before a renewal, for as long as that is unfinished.
 const backupFile = StateDir + "/renewal.json"
 
-// A backup has the content of each file below Dir.
+// A backup has the content of each file below Dir, and hadExpired if those are not worth putting back.
 type backup map[string][]byte
+
+const hadExpired = "expired"
 
 func (h Host) readBackup() backup {
 	old := backup{}
@@ -65,9 +67,12 @@ func (h Host) Renew(ctx context.Context, pick func(Leaf) bool) (renewed []Leaf, 
 	if len(leaves) == 0 {
 		return nil, nil
 	}
-	// A host with an expired certificate is of no use to the others already, and may have no API to ask.
-	expired := slices.ContainsFunc(leaves, func(l Leaf) bool { return !l.isValid(time.Now()) })
-	if !expired && len(old) == 0 {
+	// A host that has expired, or was cut short, may have no API to ask until it is renewed.
+	expired := old[hadExpired] != nil || slices.ContainsFunc(leaves, func(l Leaf) bool { return !l.isValid(time.Now()) })
+	if expired {
+		old[hadExpired] = []byte("true")
+	}
+	if len(old) == 0 || h.isServing(ctx) {
 		release, err := h.TakeTurn(ctx)
 		if err != nil {
 			return nil, err
@@ -90,7 +95,7 @@ func (h Host) Renew(ctx context.Context, pick func(Leaf) bool) (renewed []Leaf, 
 	err = h.renewFiles(ctx, leaves, expired)
 	restarted := err == nil
 	if restarted {
-		err = h.reload(ctx, files)
+		err = h.reload(ctx, files, expired)
 	}
 	switch {
 	case err != nil && (expired || errors.Is(ctx.Err(), context.Canceled)):
@@ -100,11 +105,22 @@ func (h Host) Renew(ctx context.Context, pick func(Leaf) bool) (renewed []Leaf, 
 			return nil, fmt.Errorf("%w; the old files are in %s, and cannot be put back: %w", err, h.Path(backupFile), undoErr)
 		}
 		if err = fmt.Errorf("%w; the old files are back", err); restarted {
-			err = errors.Join(err, h.reload(context.WithoutCancel(ctx), files))
+			err = errors.Join(err, h.reload(context.WithoutCancel(ctx), files, false))
 		}
 	}
 	renewed = slices.DeleteFunc(h.Leaves(), func(l Leaf) bool { return !slices.Contains(files, l.File) })
 	return renewed, errors.Join(err, disk.Writer{}.Remove(h.Path(backupFile)))
+}
+
+func (h Host) isServing(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	conn, err := kube.Open(h.Admin)
+	if err != nil {
+		return false
+	}
+	defer conn.CloseIdle()
+	return conn.Get(ctx, "readyz") == nil
 }
 
 func (h Host) renewFiles(ctx context.Context, leaves []Leaf, offline bool) error {
@@ -128,7 +144,7 @@ func (h Host) renewFiles(ctx context.Context, leaves []Leaf, offline bool) error
 }
 
 // reload restarts the pods that do not take up these files by themselves, and checks all that use them.
-func (h Host) reload(ctx context.Context, files []string) error {
+func (h Host) reload(ctx context.Context, files []string, expired bool) error {
 	changed := func(file string) bool { return slices.Contains(files, file) }
 	for _, c := range []Component{Etcd, APIServer, ControllerManager, Scheduler} {
 		p, err := h.ReadPod(c)
@@ -149,7 +165,10 @@ func (h Host) reload(ctx context.Context, files []string) error {
 		case len(served) == 0:
 			continue
 		case errors.Is(persist(ctx, 10*time.Second, func(ctx context.Context) error { return h.checkServed(ctx, p) }), errStale):
-			if err = h.checkQuorum(ctx, c); err == nil {
+			if c == Etcd && !expired {
+				err = h.checkQuorum(ctx)
+			}
+			if err == nil {
 				err = h.startRestart(c, served...)
 			}
 		}
@@ -166,14 +185,14 @@ func (h Host) reload(ctx context.Context, files []string) error {
 	return persist(ctx, time.Minute, h.CheckKubeconfigs)
 }
 
-// checkQuorum refuses to restart etcd while another control-plane host is known to be down.
-func (h Host) checkQuorum(ctx context.Context, c Component) error {
+// checkQuorum refuses to restart etcd while another control-plane host may be down.
+func (h Host) checkQuorum(ctx context.Context) error {
 	conn, err := kube.Open(h.Admin)
-	if err != nil || c != Etcd {
+	if err != nil {
 		return err
 	}
 	defer conn.CloseIdle()
-	nodes, _ := ControlPlaneNodes(ctx, conn)
+	nodes, err := ControlPlaneNodes(ctx, conn)
 	for _, node := range nodes {
 		if len(nodes) > 1 && !slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
 			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
@@ -181,7 +200,7 @@ func (h Host) checkQuorum(ctx context.Context, c Component) error {
 			return fmt.Errorf("etcd needs a restart, which could cost its quorum while %s is not ready", node.Name)
 		}
 	}
-	return nil
+	return err
 }
 
 // ControlPlaneNodes lists the Nodes that kubeadm has labelled so.

@@ -10,6 +10,7 @@ import (
 	"crypto/rsa"
 	"crypto/sha256"
 	"crypto/x509"
+	"crypto/x509/pkix"
 	"errors"
 	"fmt"
 	"maps"
@@ -39,9 +40,10 @@ type Rollover struct {
 	// Say tells of the progress.
 	Say func(format string, values ...any)
 
-	name   string
-	conn   *kube.Conn
-	record record
+	name         string
+	conn         *kube.Conn
+	record       record
+	leftOutNodes []string
 	// from has no key once it is retired.
 	from, to authority.CA
 }
@@ -66,6 +68,9 @@ var steps = []step{
 	{"Wait until nothing accepts the old CA", (*Rollover).awaitRetirement},
 }
 
+// finished is the count of a host that has also said its last words.
+func finished() int { return len(steps) + 1 }
+
 // Run holds the host's lock. A dry run writes nothing.
 func (r *Rollover) Run(ctx context.Context) (err error) {
 	if !r.IsControlPlane() {
@@ -89,6 +94,9 @@ func (r *Rollover) Run(ctx context.Context) (err error) {
 		return err
 	}
 	defer r.conn.CloseIdle()
+	if err := r.checkSelector(ctx); err != nil {
+		return err
+	}
 	if err := r.choose(ctx); err != nil || r.to.Cert == nil {
 		return err
 	}
@@ -106,14 +114,39 @@ func (r *Rollover) Run(ctx context.Context) (err error) {
 	}
 }
 
+// checkSelector keeps a mistyped selector from opening every gate.
+func (r *Rollover) checkSelector(ctx context.Context) error {
+	hosts, hostsErr := r.hosts(ctx)
+	leftOut, err := r.leftOut(ctx)
+	if err := cmp.Or(hostsErr, err); err != nil {
+		return err
+	}
+	if i := slices.IndexFunc(hosts, func(host string) bool { return leftOut[host] }); i >= 0 {
+		return fmt.Errorf("the selector leaves out %s, and must pick every control-plane Node; delete the Node of a host that is gone for good", hosts[i])
+	}
+	r.leftOutNodes = slices.Sorted(maps.Keys(leftOut))
+	r.list("These nodes are left out, and lose the cluster unless they have a host key:", r.leftOutNodes)
+	return nil
+}
+
 func (r *Rollover) carryOn(ctx context.Context) error {
-	r.Say("From the CA %s to %s.", r.record.From, r.record.To)
+	switch {
+	case r.record.Done[r.name] == finished():
+		r.Say("This run replaces no CA. It only checks whether the cross-signed certificate of the last rollover can go.")
+	case r.record.Back:
+		r.Say("Going back from the CA %s to %s.", r.record.From, r.record.To)
+	default:
+		r.Say("From the CA %s to %s.", r.record.From, r.record.To)
+	}
 	for done := r.record.Done[r.name]; ; done++ {
 		if err := r.update(ctx, func(rec *record) error { rec.Done[r.name] = done; return nil }); err != nil {
 			return err
 		}
 		if done >= len(steps) {
-			return r.finish(ctx)
+			if err := r.finish(ctx); err != nil {
+				return err
+			}
+			return r.update(ctx, func(rec *record) error { rec.Done[r.name] = finished(); return nil })
 		}
 		if err := r.awaitHosts(ctx, done); err != nil {
 			return err
@@ -146,16 +179,20 @@ func (r *Rollover) choose(ctx context.Context) (err error) {
 	}
 	done, joined := r.record.Done[r.name]
 	if !joined && r.record.Retiring && r.hasOnly(r.record.To) { // This host came later.
-		done, joined, r.record.Done[r.name] = len(steps), true, len(steps)
+		done, joined, r.record.Done[r.name] = finished(), true, finished()
 	}
 	// Once it is over, the cross-signed certificate may still have to go.
-	isOver := joined && done >= len(steps)
+	isOver := joined && done == finished()
 	hasRest := isOver && r.hasCross() && (!r.Compromised || given.Cert != nil && idOf(given) == r.record.To)
 	switch {
 	case r.Back:
 		return r.turnBack(ctx)
 	case r.record.To == "" || isOver && !hasRest:
 		return r.begin(ctx, given)
+	case r.record.Back && r.Compromised:
+		return errors.New("the last rollover is on its way back to the old CA; let certrotor rollover --back finish, and then run this again")
+	case isOver && given.Cert != nil && idOf(given) != r.record.To:
+		return errors.New("old pods or nodes may still rely on the last rollover's cross-signed certificate; certrotor rollover with no flags names them, or drops it")
 	case given.Cert != nil && idOf(given) != r.record.To:
 		return fmt.Errorf("the rollover to the CA %s is not finished, and %s is the CA %s; finish it with that CA's files, or use --back", r.record.To, r.NewCert, idOf(given))
 	case !joined && given.Cert == nil && !r.record.Back:
@@ -191,12 +228,11 @@ func (r *Rollover) begin(ctx context.Context, given authority.CA) (err error) {
 			return err
 		}
 	}
-	last, next := r.record, record{From: idOf(r.from), To: idOf(r.to), Compromised: r.Compromised, Done: map[string]int{r.name: 0}}
-	if leftOut, err := r.leftOut(ctx); err != nil {
-		return err
-	} else if slices.ContainsFunc(hosts, func(host string) bool { return leftOut[host] }) {
-		return errors.New("the selector must pick every control-plane Node")
+	if err := checkCross(r.from, r.to); err != nil && !r.Compromised {
+		return fmt.Errorf("the old CA cannot vouch for a new one, so old pods would lose the API server: %w; --compromised does without that", err)
 	}
+	last, next := r.record, record{From: idOf(r.from), To: idOf(r.to), Compromised: r.Compromised, Done: map[string]int{r.name: 0}}
+
 	if r.DryRun {
 		r.record = next
 		return nil
@@ -221,6 +257,19 @@ func (r *Rollover) begin(ctx context.Context, given authority.CA) (err error) {
 		}
 		return nil
 	})
+}
+
+// checkCross fails for an old CA with a path length of zero, or with other constraints that the chain would break.
+func checkCross(from, to authority.CA) error {
+	cross, crossErr := from.CrossSign(to.Cert)
+	leaf, err := to.SignClient(pkix.Name{CommonName: probeUser}, to.Key.Public(), time.Minute)
+	if err := cmp.Or(crossErr, err); err != nil {
+		return err
+	}
+	_, err = leaf.Verify(x509.VerifyOptions{
+		Roots: chain.Pool([]*x509.Certificate{from.Cert}), Intermediates: chain.Pool([]*x509.Certificate{cross}), KeyUsages: leaf.ExtKeyUsage,
+	})
+	return err
 }
 
 // checkHost refuses a host whose programs take the CA from files that the steps do not write.
@@ -259,7 +308,7 @@ func (r *Rollover) checkHost(given authority.CA) error {
 }
 
 func (r *Rollover) turnBack(ctx context.Context) error {
-	if done, joined := r.record.Done[r.name]; r.record.To == "" || done >= len(steps) && r.record.Back || !joined && !r.record.Back {
+	if done, joined := r.record.Done[r.name]; r.record.To == "" || done == finished() && r.record.Back || !joined && !r.record.Back {
 		return errors.New("no rollover is under way on this host")
 	}
 	hosts, err := r.hosts(ctx)
@@ -329,11 +378,7 @@ func (r *Rollover) describe(ctx context.Context) error {
 		}
 	}
 	r.list("These pods would "+fate+":", describePods(slices.DeleteFunc(pods, func(p pod) bool { return r.RestartPods && p.whyKept == "" })))
-	leftOut, err := r.leftOut(ctx)
-	if err != nil {
-		return err
-	}
-	r.list("These nodes are left out, and would lose the cluster unless they have a host key:", slices.Sorted(maps.Keys(leftOut)))
+
 	r.Say("Every copy of admin.conf, and every other client certificate from the CA, would stop working.")
 	if r.record.Begun {
 		return nil
@@ -368,11 +413,13 @@ func (r *Rollover) finish(ctx context.Context) error {
 	r.Say("The cluster's CA is now %s, and the old one is retired.", r.record.To)
 	r.list("These pods may still trust the old CA, so restart them:", describePods(pods))
 	r.list("These nodes are not known to trust the new CA:", behind)
-	if r.hasCross() {
-		r.Say("The API server shows them a cross-signed certificate. When they are gone, run certrotor rollover again to drop it.")
+	r.list("These nodes were left out. Each must join again, unless it has a host key:", r.leftOutNodes)
+	if cross, _ := pemfile.Load(r.Path(kubeadm.CrossFile)); len(cross.Certificates) > 0 {
+		r.Say("The API server shows them a cross-signed certificate, which ends on %s. When they are gone, run certrotor rollover again on each control-plane host to drop it.",
+			cross.Certificates[0].NotAfter.Format(time.DateOnly))
 	}
 	r.Say("Fetch %s anew wherever it was copied, as to ~/.kube/config. Replace every other kubeconfig too: it has the old CA, or a certificate from it.", r.Path("admin.conf"))
-	r.Say("kubeadm join now needs --discovery-token-ca-cert-hash sha256:%x. For a control-plane host, upload the certificates again.", sha256.Sum256(r.to.Cert.RawSubjectPublicKeyInfo))
+	r.Say("kubeadm join now needs --discovery-token-ca-cert-hash sha256:%x. For a control-plane host, upload the certificates again, and adopt it at once.", sha256.Sum256(r.to.Cert.RawSubjectPublicKeyInfo))
 	r.Say("The etcd CA, the front proxy's CA and sa.key are not replaced.")
 	if r.record.Compromised {
 		r.list("Whoever had the old key could act as an administrator, so also replace or check:", []string{
