@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/certrotor/certrotor/internal/test/controlplane"
+	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
@@ -55,6 +56,9 @@ func newKubeadmCluster(t *testing.T) *kubeadmCluster {
 func (c *kubeadmCluster) buildImage(tag string, programs ...string) {
 	name, _, _ := strings.Cut(tag, ":")
 	root := c.t.TempDir()
+	// Without this file nft lists protocols by number, and a kube-proxy that restarts deletes its own rules.
+	testpki.Must(0, os.Mkdir(root+"/etc", 0o755))
+	testfiles.Write(root+"/etc/protocols", []byte("tcp 6 TCP\nudp 17 UDP\n"))
 	for _, program := range programs {
 		local(c.t, "install", "-D", program, root+"/usr/local/bin/"+filepath.Base(program))
 		// The servers name only the dynamic loader, and ldd then calls them static.

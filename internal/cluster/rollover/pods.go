@@ -33,6 +33,8 @@ type pod struct {
 
 func (p pod) String() string { return p.Namespace + "/" + p.Name }
 
+func (p pod) isDaemon() bool { return p.owner.Kind == "DaemonSet" }
+
 func describePods(pods []pod) (lines []string) {
 	for _, p := range pods {
 		lines = append(lines, strings.TrimSuffix(p.String()+": "+p.whyKept, ": "))
@@ -77,8 +79,8 @@ func (r *Rollover) oldPods(ctx context.Context, since time.Time) (pods []pod, er
 }
 
 // evictOldPods does so only with RestartPods. It returns those that are still there.
-func (r *Rollover) evictOldPods(ctx context.Context) ([]pod, error) {
-	isEvictable := func(p pod) bool { return p.whyKept == "" }
+func (r *Rollover) evictOldPods(ctx context.Context, daemonsToo bool) ([]pod, error) {
+	isEvictable := func(p pod) bool { return p.whyKept == "" && (daemonsToo || !p.isDaemon()) }
 	pods, err := r.oldPods(ctx, r.record.TrustedAt)
 	if err != nil || !r.RestartPods || !slices.ContainsFunc(pods, isEvictable) {
 		return pods, err
@@ -87,7 +89,7 @@ func (r *Rollover) evictOldPods(ctx context.Context) ([]pod, error) {
 		pods, err := r.oldPods(ctx, r.record.TrustedAt) // Another host may have had its turn.
 		// DaemonSets come first and alone, since a Service does not follow its pods while kube-proxy restarts.
 		for _, daemons := range []bool{true, false} {
-			r.replaceAll(ctx, slices.DeleteFunc(slices.Clone(pods), func(p pod) bool { return !isEvictable(p) || (p.owner.Kind == "DaemonSet") != daemons }))
+			r.replaceAll(ctx, slices.DeleteFunc(slices.Clone(pods), func(p pod) bool { return !isEvictable(p) || p.isDaemon() != daemons }))
 		}
 		return cmp.Or(err, ctx.Err())
 	}); err != nil {

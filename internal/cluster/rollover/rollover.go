@@ -393,7 +393,7 @@ func (r *Rollover) finish(ctx context.Context) error {
 			return err
 		}
 	}
-	pods, err := r.evictOldPods(ctx)
+	pods, err := r.evictOldPods(ctx, true)
 	if err != nil {
 		return err
 	}

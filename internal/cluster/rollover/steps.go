@@ -93,8 +93,9 @@ func (r *Rollover) awaitTrust(ctx context.Context) error {
 	return r.gate(ctx, r.Timeout, r.nodes(r.Selector, r.trusts, r.kubeletTakes(r.to, true)))
 }
 
+// restartOldPods leaves DaemonSets to the end if it can. They carry the network, which the approver needs in the steps between.
 func (r *Rollover) restartOldPods(ctx context.Context) error {
-	pods, err := r.evictOldPods(ctx)
+	pods, err := r.evictOldPods(ctx, r.record.Compromised)
 	if r.record.Compromised {
 		r.list("These pods will lose the API server until they are restarted:", describePods(pods))
 	} else {
