@@ -255,7 +255,9 @@ func (l *loop) publish() Status {
 	case NoTemplate:
 		s.Err = l.inputs.noTemplate
 	case BackingOff, Throttled:
-		s.RetryAt = l.decision.until
+		if s.RetryAt = l.decision.until; s.Err == nil && s.RetryAt.Equal(l.backoff.nextRotation) {
+			s.Err = errClockAhead
+		}
 	}
 	if l.current != nil {
 		s.Certificate, s.RotateAt, s.GainedNoTime = l.current.leaf, l.current.due, l.current.GainedNoTime

@@ -182,6 +182,8 @@ func (r *report) secondWriter() {
 	r.damaged("the store has a second writer", ErrSecondWriter)
 }
 
+var errClockAhead = errors.New("the last certificate was old when it arrived; check this host's clock")
+
 // ErrSecondWriter is the [Status.StoreErr] of a store whose certificate is not the one in use.
 var ErrSecondWriter = errors.New("another program, such as a kubelet that still rotates, has replaced the stored certificate")
 

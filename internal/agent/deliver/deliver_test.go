@@ -12,7 +12,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -280,12 +279,6 @@ func TestCommandRunsWithTenThousandAddresses(t *testing.T) {
 	if given := strings.Count(names, "IP:"); failure(d) != nil || given < 5000 || fmt.Sprint(10000-given) != omitted {
 		t.Errorf("%d names and %q omitted: %v", given, omitted, failure(d))
 	}
-}
-
-func written(d *deliver.Delivery) error { return d.Conditions().Err(health.Readiness) }
-
-func failure(d *deliver.Delivery) error {
-	return slices.DeleteFunc(d.Conditions(), func(c health.Condition) bool { return c.State != health.False }).Err(health.Attention)
 }
 
 func hooksEnded(d *deliver.Delivery) (bool, error) {

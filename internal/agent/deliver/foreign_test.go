@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/agent/deliver"
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
@@ -70,4 +72,10 @@ func TestAnotherWritersFileIsNeverReplaced(t *testing.T) {
 			}
 		})
 	}
+}
+
+func written(d *deliver.Delivery) error { return d.Conditions().Err(health.Readiness) }
+
+func failure(d *deliver.Delivery) error {
+	return slices.DeleteFunc(d.Conditions(), func(c health.Condition) bool { return c.State != health.False }).Err(health.Attention)
 }

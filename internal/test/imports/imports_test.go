@@ -38,7 +38,7 @@ func TestHeavyDependenciesStayInTheirPackages(t *testing.T) {
 		`\./internal/test|testing`:                tests + `|\./fake`,
 		`github.com/prometheus`:                   programs + `|\./(metrics|agent)`,
 		`github.com/spf13/cobra`:                  programs,
-		`github.com/google/go-tpm`:                programs + `|\./keys/tpm`,
+		`github.com/google/go-tpm`:                programs + `|\./(keys/tpm|internal/agent/inspect)`,
 		`github.com/pkg/sftp`:                     programs + `|\./(trust|agent|metrics|internal/agent|internal/cluster)`,
 		`golang.org/x/crypto/ssh`:                 programs + `|\./(trust|agent|internal/agent|hostkey|node|approver|metrics|internal/(cluster|pin))`,
 	} {
