@@ -24,10 +24,13 @@ demo: build
 test:
 	$(TEST) $(RACE) -timeout 30m ./...
 
+# The tests need newer tools than go.mod names, which would raise them in every importer.
 test-oldest:
 	.ci/raised
 	GOWORK=off go build ./...
-	GOWORK=off $(TEST) -short ./...
+	mkdir -p bin && cp go.mod bin/oldest.mod && cp go.sum bin/oldest.sum
+	GOWORK=off go get -modfile bin/oldest.mod github.com/rogpeppe/go-internal@v1.16.0 pgregory.net/rapid@v1.3.0
+	GOWORK=off $(TEST) -modfile bin/oldest.mod -short ./...
 
 apidiff: $(APIDIFF)
 	.ci/apidiff $(APIDIFF) $(RELEASE)

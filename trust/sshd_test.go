@@ -56,8 +56,11 @@ func newSSHD(t *testing.T, path string) *sshd {
 	var serving sync.WaitGroup
 	t.Cleanup(func() { _ = listener.Close(); serving.Wait() })
 	serving.Go(func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			serving.Go(func() { s.serve(conn, config) })
+		// Under Wine, Accept can fail for one connection.
+		for conn, err := listener.Accept(); !errors.Is(err, net.ErrClosed); conn, err = listener.Accept() {
+			if err == nil {
+				serving.Go(func() { s.serve(conn, config) })
+			}
 		}
 	})
 	return s
