@@ -13,7 +13,7 @@ TEST := go test -vet=off
 # The race detector needs cgo, and so a C compiler.
 RACE := $(shell [ "$$(go env CGO_ENABLED)" = 1 ] && command -v "$$(go env CC)" >/dev/null && echo -race)
 
-.PHONY: build demo test test-oldest lint apidiff e2e e2e-node wine cross simulation soak fuzz bench dist image
+.PHONY: build demo test test-oldest lint apidiff e2e e2e-node e2e-kubeadm wine cross simulation soak fuzz bench dist image
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/certrotor
@@ -46,6 +46,10 @@ e2e: $(HELM)
 # Needs root, for a host with systemd and a kubelet in namespaces of its own.
 e2e-node: $(HELM)
 	RELEASE=$(FIRST_PACKAGE) NFPM=$(CURDIR)/$(NFPM) e2e/node/run
+
+# The same, for a cluster of four hosts that kubeadm makes. It takes about 35 minutes on two cores.
+e2e-kubeadm: $(HELM)
+	RELEASE=$(FIRST_PACKAGE) NFPM=$(CURDIR)/$(NFPM) e2e/node/run -v -skip HasAKubelet -run TestKubeadm
 
 wine:
 	GOOS=windows $(TEST) -trimpath -exec "$(CURDIR)/.ci/wine-exec" ./store ./reload ./trust/... ./internal/disk ./hostkey ./internal/agent/deliver
