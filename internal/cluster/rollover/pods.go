@@ -123,15 +123,20 @@ func (r *Rollover) replaceAll(ctx context.Context, pods []pod) {
 // replace evicts a pod, and returns once it is gone and its owner has as many ready ones as before.
 func (r *Rollover) replace(ctx context.Context, p pod) error {
 	api := kube.Pods().On(r.conn, p.Namespace)
-	count := func(ctx context.Context) (ready int, isThere bool, err error) {
+	// starting counts the pods that have been made in place of evicted ones, and are not ready.
+	count := func(ctx context.Context) (ready, starting int, isThere bool, err error) {
 		err = api.Stream("").Each(ctx, func(object *corev1.Pod) {
 			isReady := slices.ContainsFunc(object.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue })
-			if owner := metav1.GetControllerOf(object); owner != nil && owner.UID == p.owner.UID && isReady && object.DeletionTimestamp == nil {
+			switch owner := metav1.GetControllerOf(object); {
+			case owner == nil || owner.UID != p.owner.UID || object.DeletionTimestamp != nil || object.Status.Phase == corev1.PodFailed:
+			case isReady:
 				ready++
+			case object.CreationTimestamp.After(r.record.TrustedAt):
+				starting++
 			}
 			isThere = isThere || object.UID == p.UID
 		})
-		return ready, isThere, err
+		return ready, starting, isThere, err
 	}
 	patiently := func(try func(context.Context) error) error {
 		ctx, cancel := context.WithTimeout(ctx, min(r.Timeout, podPatience))
@@ -139,10 +144,12 @@ func (r *Rollover) replace(ctx context.Context, p pod) error {
 		return retry.Loop{Backoff: jitter.Backoff{Min: time.Second, Max: 3 * time.Second}}.Do(ctx, func() error { return try(ctx) })
 	}
 	var before int
-	if err := patiently(func(ctx context.Context) (err error) {
-		var isThere bool
-		if before, isThere, err = count(ctx); err != nil || !isThere {
+	if err := patiently(func(ctx context.Context) error {
+		ready, starting, isThere, err := count(ctx)
+		if before = ready; err != nil || !isThere {
 			return err
+		} else if starting > 0 { // Another host, or an earlier run, has evicted one.
+			return errors.New("a new pod of its owner is not ready")
 		}
 		if err = api.Evict(ctx, p.Name, p.UID); apierrors.IsTooManyRequests(err) {
 			return errors.New("its disruption budget allows no eviction")
@@ -153,7 +160,7 @@ func (r *Rollover) replace(ctx context.Context, p pod) error {
 	}
 	r.Say("  evicted %s", p)
 	return patiently(func(ctx context.Context) error {
-		ready, isThere, err := count(ctx)
+		ready, _, isThere, err := count(ctx)
 		if err == nil && (isThere || ready < before) {
 			return fmt.Errorf("it is not replaced: %d of %d are ready", ready, before)
 		}
