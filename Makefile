@@ -25,12 +25,13 @@ test:
 	$(TEST) $(RACE) -timeout 30m ./...
 
 # The tests need newer tools than go.mod names, which would raise them in every importer.
+# client-go v0.34's own manager hangs under testing/synctest, so one comparison with it cannot run.
 test-oldest:
 	.ci/raised
 	GOWORK=off go build ./...
 	mkdir -p bin && cp go.mod bin/oldest.mod && cp go.sum bin/oldest.sum
 	GOWORK=off go get -modfile bin/oldest.mod github.com/rogpeppe/go-internal@v1.16.0 pgregory.net/rapid@v1.3.0
-	GOWORK=off $(TEST) -modfile bin/oldest.mod -short ./...
+	GOWORK=off $(TEST) -modfile bin/oldest.mod -short -skip TestNeverWorseOffThanClientGo ./...
 
 apidiff: $(APIDIFF)
 	.ci/apidiff $(APIDIFF) $(RELEASE)
