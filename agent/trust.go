@@ -197,8 +197,8 @@ func bundleConditions(cas []*x509.Certificate, unready error) health.Conditions 
 		return health.Conditions{health.Await(health.Valid, health.Readiness, "NoBundle", cmp.Or(unready, errors.New("no bundle yet")))}
 	}
 	var ending error
-	if end := chain.LastEnd(cas); !slices.ContainsFunc(cas, func(ca *x509.Certificate) bool { return !chain.NearsItsEnd(ca) }) {
-		ending = fmt.Errorf("the last CA of the bundle ends at %s", end.UTC().Format(time.RFC3339))
+	if last := chain.LastToEnd(cas); last != nil {
+		ending = fmt.Errorf("the last CA of the bundle ends at %s", last.NotAfter.UTC().Format(time.RFC3339))
 	}
 	return health.Conditions{health.Check(health.Valid, health.Readiness, "Expired", unready), health.Check(health.IssuerValid, health.Attention, "CAExpiring", ending)}
 }

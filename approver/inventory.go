@@ -15,6 +15,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pin"
@@ -141,10 +142,7 @@ func summarize(node *corev1.Node) nodeSummary {
 	_, isControlPlane := node.Labels[controlPlaneLabel]
 	_, isMaster := node.Labels[masterLabel]
 	return nodeSummary{
-		addresses: slices.Compact(addresses), controlPlane: isControlPlane || isMaster,
-		ready: slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
-			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
-		}),
+		addresses: slices.Compact(addresses), controlPlane: isControlPlane || isMaster, ready: kube.IsReady(node),
 	}
 }
 

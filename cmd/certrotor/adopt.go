@@ -99,6 +99,9 @@ func openAdoptedKey(a *kubeadm.Adoption) (err error) {
 // checkAdoptedAgent goes by what the command status would say. A CA that nears its end does not keep a host from being adopted.
 func checkAdoptedAgent(since time.Time) error {
 	findings, err := inspect.Stores(kubeadm.KubeletCertDir, time.Now())
+	if err == nil && len(findings) < 2 {
+		return errors.New(kubeadm.KubeletCertDir + " lacks one of the kubelet's two certificates")
+	}
 	for _, f := range findings {
 		if f.Agent == nil || !f.Agent.Running || f.Agent.Updated.Before(since.Truncate(time.Second)) {
 			return errors.New("the agent does not run; see journalctl -u certrotor")

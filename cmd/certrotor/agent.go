@@ -23,6 +23,7 @@ import (
 	"github.com/certrotor/certrotor/hostkey"
 	"github.com/certrotor/certrotor/internal/agent/httpserver"
 	"github.com/certrotor/certrotor/internal/cluster/kubeadm"
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/keys/tpm"
 	"github.com/certrotor/certrotor/node"
@@ -337,16 +338,11 @@ func (f *agentFlags) hasNode(hasEntries bool) bool {
 	case !f.rotateClient && !f.rotateServing:
 		return false
 	}
-	return inCluster || f.name != "" || len(f.types)+len(f.cidrs)+len(f.extra) > 0 || !isMissing(f.kubeconfigPath())
+	return inCluster || f.name != "" || len(f.types)+len(f.cidrs)+len(f.extra) > 0 || !disk.IsMissing(f.kubeconfigPath())
 }
 
 func (f *agentFlags) kubeconfigPath() string {
 	return cmp.Or(f.kubeconfig, filepath.Join(f.dir, "kubeconfig"))
-}
-
-func isMissing(path string) bool {
-	_, err := os.Stat(path)
-	return os.IsNotExist(err)
 }
 
 func (f *agentFlags) node(output agent.Output) (*agent.Node, error) {
@@ -357,7 +353,7 @@ func (f *agentFlags) node(output agent.Output) (*agent.Node, error) {
 	}}
 	n.KeyType, n.Keys = f.keys()
 	n.Keys = f.withHostTPM(n.Keys)
-	if isMissing(f.kubeconfigPath()) && f.bootstrap == "" && f.kubeadm == "" && f.rotateClient {
+	if disk.IsMissing(f.kubeconfigPath()) && f.bootstrap == "" && f.kubeadm == "" && f.rotateClient {
 		return nil, fmt.Errorf("there is no kubeconfig at %s; pass --bootstrap-kubeconfig to make one, or --kubeconfig", f.kubeconfigPath())
 	}
 	for _, source := range f.caFrom {

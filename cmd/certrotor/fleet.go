@@ -166,14 +166,14 @@ func (c *fleetRenewCommand) run(ctx context.Context, out io.Writer, log *slog.Lo
 	if err != nil {
 		return err
 	}
-	say := func(format string, values ...any) { _, _ = fmt.Fprintf(out, format+"\n", values...) }
+	say := sayTo(out)
 	if plan.Resumed {
 		say("Carrying on with an unfinished run.")
 	}
 	say("%s to renew, %d done already.", countNodes(len(plan.Nodes)), plan.Skipped)
 	if c.dryRun {
 		for _, name := range plan.Nodes {
-			say("would renew %s", oneLine(name))
+			say("would renew %s", name)
 		}
 		return nil
 	}
@@ -181,11 +181,11 @@ func (c *fleetRenewCommand) run(ctx context.Context, out io.Writer, log *slog.Lo
 	left, err := view.Renew(ctx, plan, c.limits, func(r fleet.Result) {
 		if counts[r.Outcome]++; r.Late {
 			counts[fleet.Unconfirmed]--
-			say("%s: renewed after all", oneLine(r.Node))
+			say("%s: renewed after all", r.Node)
 			return
 		}
 		done++
-		say("[%d/%d] %s", done, len(plan.Nodes), oneLine(strings.TrimSuffix(fmt.Sprintf("%s: %s: %s", r.Node, r.Outcome, r.Why), ": ")))
+		say("[%d/%d] %s", done, len(plan.Nodes), strings.TrimSuffix(fmt.Sprintf("%s: %s: %s", r.Node, r.Outcome, r.Why), ": "))
 	})
 	say("%d renewed, %d unconfirmed, %d failed, %d not asked.",
 		counts[fleet.Renewed], counts[fleet.Unconfirmed], counts[fleet.Failed]+counts[fleet.WrongCA], len(left))

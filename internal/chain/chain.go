@@ -123,6 +123,14 @@ func NearsItsEnd(cert *x509.Certificate) bool {
 	return time.Until(cert.NotAfter) < min(Notice, cert.NotAfter.Sub(cert.NotBefore)/5)
 }
 
+// LastToEnd returns the longest-lived CA of a bundle if every one [NearsItsEnd], and else nil.
+func LastToEnd(bundle []*x509.Certificate) *x509.Certificate {
+	if len(bundle) == 0 || slices.ContainsFunc(bundle, func(ca *x509.Certificate) bool { return !NearsItsEnd(ca) }) {
+		return nil
+	}
+	return slices.MaxFunc(bundle, byEnd)
+}
+
 // IsSelfSigned reports whether a chain brings its own root.
 func IsSelfSigned(certs []*x509.Certificate) bool { return slices.ContainsFunc(certs, isRoot) }
 

@@ -161,6 +161,18 @@ func recentListing(dir string) listing {
 	return found
 }
 
+// Exists reports whether path leads to something that this process can see.
+func Exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+// IsMissing reports whether path surely leads nowhere. After a permission error, it and [Exists] are both false.
+func IsMissing(path string) bool {
+	_, err := os.Stat(path)
+	return errors.Is(err, fs.ErrNotExist)
+}
+
 // SamePath reports whether two paths are spelled alike, or lead to one file that exists.
 func SamePath(a, b string) bool {
 	if a == b {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
 
 	certv1 "k8s.io/api/certificates/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -175,6 +176,13 @@ func CSRs() Type[*certv1.CertificateSigningRequest, *certv1.CertificateSigningRe
 // Nodes describes Nodes.
 func Nodes() Type[*corev1.Node, *corev1.NodeList] {
 	return TypeOf[corev1.Node, corev1.NodeList](corev1.SchemeGroupVersion.WithResource("nodes"), "Node")
+}
+
+// IsReady reports whether a Node's Ready condition is true.
+func IsReady(node *corev1.Node) bool {
+	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
+	})
 }
 
 const metadataKind = "PartialObjectMetadata"

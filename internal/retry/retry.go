@@ -73,6 +73,17 @@ func (l Loop) Do(ctx context.Context, try func() error) error {
 	}
 }
 
+// For is Do for no longer than limit. Each try gets a context that ends after tryLimit at the latest.
+func (l Loop) For(ctx context.Context, limit, tryLimit time.Duration, try func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	return l.Do(ctx, func() error {
+		one, cancel := context.WithTimeout(ctx, tryLimit)
+		defer cancel()
+		return try(one)
+	})
+}
+
 // After returns the delay that the server asked for with err, up to ten minutes.
 // A 429 that names none asks for a second.
 func After(err error) time.Duration {

@@ -74,18 +74,13 @@ func Stores(path string, now time.Time) (findings []Finding, err error) {
 	if _, oneFile := store.Named(path); oneFile {
 		return findings, nil
 	}
-	if own := filepath.Join(path, "kubelet.crt"); !isMissing(own) && k().PID != 0 && k().CertFile == "" && !k().RotatesServing {
+	if own := filepath.Join(path, "kubelet.crt"); !disk.IsMissing(own) && k().PID != 0 && k().CertFile == "" && !k().RotatesServing {
 		more, err := (&search{now: now}).file(own)
 		if findings = append(findings, more...); err != nil {
 			return nil, err
 		}
 	}
 	return withKubelet(path, findings), nil
-}
-
-func isMissing(path string) bool {
-	_, err := os.Stat(path)
-	return errors.Is(err, fs.ErrNotExist)
 }
 
 // Path inspects an agent's folder, a PEM file, a kubeconfig, or every one of those below a folder, but for hidden ones.
@@ -139,12 +134,12 @@ func (s *search) path(path string, named bool) (findings []Finding, err error) {
 	}
 	if err == nil && !info.IsDir() {
 		findings, err = s.file(path)
-		switch text, _ := pemfile.ReadText(path); {
+		switch {
 		case named && err == nil && len(findings) == 0:
 			return nil, fmt.Errorf("%s holds no certificate", path)
 		case named || err == nil || errors.Is(err, fs.ErrPermission):
 			return findings, err
-		case strings.Contains(text, "BEGIN CERTIFICATE-") || strings.Contains(text, "certificate-data") || strings.HasSuffix(path, ".crt"):
+		case claimsACertificate(path):
 			damaged := Finding{Name: path, File: path, Loose: true}
 			damaged.flag(Invalid, err.Error())
 			return []Finding{damaged}, nil
@@ -161,6 +156,11 @@ func (s *search) path(path string, named bool) (findings []Finding, err error) {
 		}
 	}
 	return findings, cmp.Or(err, dirErr)
+}
+
+func claimsACertificate(path string) bool {
+	text, _ := pemfile.ReadText(path)
+	return strings.Contains(text, "BEGIN CERTIFICATE-") || strings.Contains(text, "certificate-data") || strings.HasSuffix(path, ".crt")
 }
 
 // file finds each CA of a bundle, and the leaf of a chain.
@@ -239,8 +239,7 @@ func (s *search) findRenewer(f *Finding) (_ jitter.Window, isOurs bool) {
 			s.leaves[dir] = host.Leaves()
 		}
 		i := slices.IndexFunc(s.leaves[dir], func(l kubeadm.Leaf) bool { return host.Path(l.File) == file })
-		agent := store.Config{Dir: kubeadm.KubeletCertDir, Prefix: node.ClientPrefix}
-		switch report := control.ReadReport(agent); {
+		switch {
 		case f.Certificate.CA && host.Path(kubeadm.CAFile) == file:
 			f.RenewedBy = "nobody; certrotor rollover replaces it"
 		case f.Certificate.CA && len(s.leaves[dir]) > 0:
@@ -249,10 +248,12 @@ func (s *search) findRenewer(f *Finding) (_ jitter.Window, isOurs bool) {
 			continue
 		case !s.leaves[dir][i].Renewable:
 			f.RenewedBy = "nobody on this host; its CA is external"
-		case disk.SamePath(dir, kubeadm.Dir) && kubeadm.IsAdopted() && control.Running(agent) && report != nil:
-			f.RenewedBy = byUs
-			return report.Window(), true
 		default:
+			agent := store.Config{Dir: kubeadm.KubeletCertDir, Prefix: node.ClientPrefix}
+			if report := control.ReadReport(agent); report != nil && disk.SamePath(dir, kubeadm.Dir) && kubeadm.IsAdopted() && control.Running(agent) {
+				f.RenewedBy = byUs
+				return report.Window(), true
+			}
 			f.RenewedBy = "nobody, but for kubeadm upgrade; run certrotor adopt"
 		}
 		break

@@ -114,17 +114,14 @@ func (v *View) apiServers(ctx context.Context, probe bool) (all []ClusterCertifi
 	return all
 }
 
-// endingBundles judges a caBundle by its longest-lived CA.
 func (v *View) endingBundles(ctx context.Context) (all []ClusterCertificate) {
 	for _, kind := range object.WithCABundles() {
 		err := kind.On(v.conn, "").Stream("").Each(ctx, func(o *object.Object) {
 			var first *x509.Certificate
 			for _, bundle := range o.CABundles() {
-				if contents, err := pemfile.ParseBundle(bundle); err == nil {
-					last := slices.MaxFunc(contents.Certificates, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
-					if chain.NearsItsEnd(last) && (first == nil || last.NotAfter.Before(first.NotAfter)) {
-						first = last
-					}
+				contents, _ := pemfile.ParseBundle(bundle)
+				if last := chain.LastToEnd(contents.Certificates); last != nil && (first == nil || last.NotAfter.Before(first.NotAfter)) {
+					first = last
 				}
 			}
 			name := kind.Kind + " " + o.Name

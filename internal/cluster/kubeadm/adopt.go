@@ -50,7 +50,7 @@ const (
 )
 
 // IsAdopted reports whether this host is adopted.
-func IsAdopted() bool { return exists(adoptedFile) }
+func IsAdopted() bool { return disk.Exists(adoptedFile) }
 
 func kubeletStore(prefix string) store.Config {
 	return store.Config{Dir: KubeletCertDir, Prefix: prefix}
@@ -101,7 +101,7 @@ func (f file) now() file {
 }
 
 func (f file) differs() bool {
-	return !slices.Equal(f.data, f.now().data) || (f.data == nil) == exists(f.path)
+	return !slices.Equal(f.data, f.now().data) || (f.data == nil) == disk.Exists(f.path)
 }
 
 // Adopt changes nothing on the host until every check has passed, and takes its changes back if the kubelet then does not work.
@@ -121,7 +121,7 @@ func (a *Adoption) Adopt(ctx context.Context) error {
 		return err
 	}
 	// Only flags that were given count on a second run, so that it keeps a host key.
-	if IsAdopted() && a.HostKey == nil && exists(bootstrapCopy) && exists(agentDropIn) {
+	if IsAdopted() && a.HostKey == nil && disk.Exists(bootstrapCopy) && disk.Exists(agentDropIn) {
 		forAgent = nil
 	}
 	changes := slices.DeleteFunc(slices.Concat(forKubelet, forAgent), func(f file) bool { return !f.differs() })
@@ -164,7 +164,7 @@ func (a *Adoption) describe(changes []file, restart bool, more string) error {
 }
 
 func (a *Adoption) checkHost(ctx context.Context) (err error) {
-	if !exists(KubeletKubeconfig) || !exists(KubeletDir+"/config.yaml") {
+	if !disk.Exists(KubeletKubeconfig) || !disk.Exists(KubeletDir+"/config.yaml") {
 		return errors.New("kubeadm has not set this host up: there is no " + KubeletKubeconfig + " or " + KubeletDir + "/config.yaml")
 	}
 	if _, err := run(ctx, "systemctl", "cat", "certrotor.service"); err != nil {
@@ -333,7 +333,7 @@ func (a *Adoption) agentFiles(ctx context.Context) (files []file, err error) {
 	files = append(files, textFile(agentDropIn, "# Written by certrotor adopt.\n[Unit]\nConditionPathExists=%s\n[Service]\nUser=root\nRestart=on-failure\n"+
 		"ReadOnlyPaths=\nReadWritePaths=%s\n# kubeadm looks at the host's routes.\nRestrictAddressFamilies=AF_NETLINK\n%s", adoptedFile, a.Dir, more))
 	// A host that joined after a rollover must also show the old pods a chain that they trust.
-	if admin, err := kube.Open(a.Admin); err == nil && !exists(a.Path(CrossFile)) {
+	if admin, err := kube.Open(a.Admin); err == nil && !disk.Exists(a.Path(CrossFile)) {
 		defer admin.CloseIdle()
 		if record, err := kube.ConfigMaps().On(admin, metav1.NamespaceSystem).Get(ctx, RolloverRecord, metav1.GetOptions{}); err == nil && record.Data["cross.crt"] != "" {
 			files = append(files, textFile(a.Path(CrossFile), "%s", record.Data["cross.crt"]))
@@ -409,14 +409,14 @@ func (a *Adoption) checkKubelet(ctx context.Context, since time.Time) error {
 // since a return to its self-signed certificate would fail an API server that verifies kubelets.
 func (a *Adoption) Undo(ctx context.Context) error {
 	marker, _ := os.ReadFile(adoptedFile)
-	if marker == nil && !exists(agentDropIn) {
+	if marker == nil && !disk.Exists(agentDropIn) {
 		a.Say("This host is not adopted.")
 		return nil
 	}
 	a.kubelet = kubelet.Using(KubeletCertDir)
 	// The agent's drop-in goes last, so that a run which is cut short can be repeated.
 	changes, last := []file{{path: adoptedFile}}, []file{{path: bootstrapCopy}, {path: agentDropIn}}
-	isJoined := exists(KubeletKubeconfig) && (marker != nil || exists(releasedFile))
+	isJoined := disk.Exists(KubeletKubeconfig) && (marker != nil || disk.Exists(releasedFile))
 	if isJoined {
 		changes = append([]file{
 			textFile(releasedFile, "The kubelet rotates its own certificates.\n"),
@@ -426,7 +426,7 @@ func (a *Adoption) Undo(ctx context.Context) error {
 	if a.DryRun {
 		return a.describe(slices.DeleteFunc(slices.Concat(changes, last), func(f file) bool { return !f.differs() }), isJoined, "stop the agent")
 	}
-	hadKey := exists(bootstrapCopy)
+	hadKey := disk.Exists(bootstrapCopy)
 	if _, err := run(ctx, "systemctl", "disable", "--now", "certrotor.service"); err != nil {
 		return err
 	}

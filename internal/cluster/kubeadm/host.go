@@ -59,12 +59,7 @@ type Host struct {
 func (h Host) Path(file string) string { return filepath.Join(h.Dir, file) }
 
 // IsControlPlane reports whether the host has an API server's certificate.
-func (h Host) IsControlPlane() bool { return exists(h.Path("pki/apiserver.crt")) }
-
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return err == nil
-}
+func (h Host) IsControlPlane() bool { return disk.Exists(h.Path("pki/apiserver.crt")) }
 
 // A Leaf is one of the certificates that "kubeadm certs renew" knows.
 type Leaf struct {
@@ -111,7 +106,7 @@ func (h Host) Leaves() (all []Leaf) {
 		{Name: "super-admin.conf", File: "super-admin.conf", Issuer: clusterCA},
 		{Name: "admin.conf", File: "admin.conf", Issuer: clusterCA},
 	} {
-		if !exists(h.Path(l.File)) {
+		if !disk.Exists(h.Path(l.File)) {
 			continue
 		}
 		var pair *tls.Certificate
@@ -123,7 +118,7 @@ func (h Host) Leaves() (all []Leaf) {
 		if pair != nil {
 			l.Cert = pair.Leaf
 		}
-		if l.Renewable = exists(h.Path(l.Issuer + ".key")); pair != nil || l.Err != nil { // A kubeconfig may have a token.
+		if l.Renewable = disk.Exists(h.Path(l.Issuer + ".key")); pair != nil || l.Err != nil { // A kubeconfig may have a token.
 			all = append(all, l)
 		}
 	}

@@ -170,7 +170,7 @@ func (k *Keeper) checkKubeletFiles(inputs kubeletInputs) error {
 		return errors.New(KubeletKubeconfig + " is not up to date")
 	}
 	followed, err := pemfile.Load(filepath.Join(KubeletCertDir, node.CAFile))
-	if err != nil || k.IsControlPlane() || exists(k.Path(CAKeyFile)) {
+	if err != nil || k.IsControlPlane() || disk.Exists(k.Path(CAKeyFile)) {
 		return err
 	}
 	return k.Write(CAFile, pemfile.EncodeBundle(followed.Certificates), 0o644)
@@ -330,7 +330,7 @@ func (k *Keeper) judgeControlPlane(failure error) {
 // LocalSigner returns a client that answers a CSR for the kubelet's client certificate with the host's
 // own CA, or nil if the host has no CA key. A kubelet starts no API server without that certificate.
 func (h Host) LocalSigner() csr.Client {
-	if !h.IsControlPlane() || !exists(h.Path(CAKeyFile)) {
+	if !h.IsControlPlane() || !disk.Exists(h.Path(CAKeyFile)) {
 		return nil
 	}
 	return localSigner{host: h}
@@ -384,7 +384,7 @@ func UntilReset(ctx context.Context, log *slog.Logger, run func(context.Context)
 // finishReset deletes what the agent may have written again in the moment before it noticed a reset.
 func finishReset() error {
 	for range 10 { // The reset may still be at it.
-		if time.Sleep(200 * time.Millisecond); !exists(KubeletDir + "/config.yaml") {
+		if time.Sleep(200 * time.Millisecond); !disk.Exists(KubeletDir + "/config.yaml") {
 			data, _ := os.ReadFile(KubeletKubeconfig)
 			if bytes.Contains(data, []byte(KubeletCertDir)) {
 				_ = os.Remove(KubeletKubeconfig)

@@ -185,13 +185,7 @@ func (h Host) startRestart(c Component, alsoFor ...string) error {
 
 // persist calls try every second or so, until it succeeds or limit has passed.
 func persist(ctx context.Context, limit time.Duration, try func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	return retry.Loop{Backoff: jitter.Backoff{Min: 500 * time.Millisecond, Max: time.Second}}.Do(ctx, func() error {
-		one, cancel := context.WithTimeout(ctx, 10*time.Second)
-		defer cancel()
-		return try(one)
-	})
+	return retry.Loop{Backoff: jitter.Backoff{Min: 500 * time.Millisecond, Max: time.Second}}.For(ctx, limit, 10*time.Second, try)
 }
 
 // Await returns once the pod of the present manifest runs, shows its certificates, and is healthy.

@@ -194,9 +194,7 @@ func (h Host) checkQuorum(ctx context.Context) error {
 	defer conn.CloseIdle()
 	nodes, err := ControlPlaneNodes(ctx, conn)
 	for _, node := range nodes {
-		if len(nodes) > 1 && !slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
-			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
-		}) {
+		if len(nodes) > 1 && !kube.IsReady(node) {
 			return fmt.Errorf("etcd needs a restart, which could cost its quorum while %s is not ready", node.Name)
 		}
 	}

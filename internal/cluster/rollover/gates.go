@@ -142,7 +142,6 @@ func asProbeUser(ca authority.CA) (config rest.TLSClientConfig, err error) {
 // takes asks a server, on a new connection, whether it accepts client certificates from ca.
 // It does not verify the server, since the request has nothing to steal and other checks do that.
 func takes(ctx context.Context, server, path string, ca authority.CA, wanted bool) error {
-
 	credentials, err := asProbeUser(ca)
 	if err != nil {
 		return err
@@ -266,17 +265,6 @@ func (r *Rollover) nodes(selector string, checks ...nodeCheck) check {
 		slices.Sort(problems)
 		return problems
 	}
-}
-
-// leftOut returns the names of the Nodes that the selector does not pick.
-func (r *Rollover) leftOut(ctx context.Context) (map[string]bool, error) {
-	names := map[string]bool{}
-	return names, persist(ctx, func(ctx context.Context) error {
-		stream := kube.NodeMetadata().On(r.conn, "").Stream("")
-		allErr := stream.Each(ctx, func(node *metav1.PartialObjectMetadata) { names[node.Name] = true })
-		stream.LabelSelector = r.Selector
-		return cmp.Or(allErr, stream.Each(ctx, func(node *metav1.PartialObjectMetadata) { delete(names, node.Name) }))
-	})
 }
 
 // isReady is the check before anything is changed.

@@ -52,9 +52,8 @@ func mountsRootCA(object *corev1.Pod) bool {
 
 // oldPods returns those that had started by a time. On the way back there are none, since every pod has the old CA.
 func (r *Rollover) oldPods(ctx context.Context, since time.Time) (pods []pod, err error) {
-	leftOut, err := r.leftOut(ctx)
-	if err != nil || r.record.Back {
-		return nil, err
+	if r.record.Back {
+		return nil, nil
 	}
 	err = persist(ctx, func(ctx context.Context) error {
 		pods = nil
@@ -65,7 +64,7 @@ func (r *Rollover) oldPods(ctx context.Context, since time.Time) (pods []pod, er
 			owner := cmp.Or(metav1.GetControllerOf(object), new(metav1.OwnerReference))
 			p := pod{metav1.ObjectMeta{Namespace: object.Namespace, Name: object.Name, UID: object.UID}, owner, ""}
 			switch {
-			case leftOut[object.Spec.NodeName]:
+			case r.leftOut[object.Spec.NodeName]:
 				p.whyKept = "its node is left out"
 			case owner.UID == "":
 				p.whyKept = "nothing would make it again"
@@ -139,9 +138,7 @@ func (r *Rollover) replace(ctx context.Context, p pod) error {
 		return ready, starting, isThere, err
 	}
 	patiently := func(try func(context.Context) error) error {
-		ctx, cancel := context.WithTimeout(ctx, min(r.Timeout, podPatience))
-		defer cancel()
-		return retry.Loop{Backoff: jitter.Backoff{Min: time.Second, Max: 3 * time.Second}}.Do(ctx, func() error { return try(ctx) })
+		return retry.Loop{Backoff: jitter.Backoff{Min: time.Second, Max: 3 * time.Second}}.For(ctx, min(r.Timeout, podPatience), time.Minute, try)
 	}
 	var before int
 	if err := patiently(func(ctx context.Context) error {

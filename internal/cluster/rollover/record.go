@@ -45,16 +45,10 @@ var errTurned = errors.New("the rollover has been turned back")
 
 // persist outlasts a restart of the API server, and another host's write.
 func persist(ctx context.Context, try func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, 4*time.Minute)
-	defer cancel()
 	return retry.Loop{Backoff: jitter.Backoff{Min: 100 * time.Millisecond, Max: 2 * time.Second}, If: func(err error) bool {
 		// An API server that has just started may not have read its roles yet.
 		return retry.IsPassing(err) || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsForbidden(err)
-	}}.Do(ctx, func() error {
-		one, cancel := context.WithTimeout(ctx, time.Minute)
-		defer cancel()
-		return try(one)
-	})
+	}}.For(ctx, 4*time.Minute, time.Minute, try)
 }
 
 func (r *Rollover) fetch(ctx context.Context) (rec record, object *corev1.ConfigMap, err error) {

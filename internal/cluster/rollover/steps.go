@@ -50,10 +50,13 @@ func (r *Rollover) trustBoth(ctx context.Context) error {
 	if err == nil {
 		err = r.trust(first.Cert, second.Cert)
 	}
+	if err == nil {
+		err = r.Restart(ctx, kubeadm.ControllerManager)
+	}
 	if err != nil {
 		return err
 	}
-	return cmp.Or(r.Restart(ctx, kubeadm.ControllerManager), r.publish(ctx))
+	return r.publish(ctx)
 }
 
 // publish puts ca.crt into cluster-info, from which kubeadm join learns the CAs.
