@@ -22,12 +22,14 @@ import (
 	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/keys"
 	"github.com/certrotor/certrotor/manager"
 	"github.com/certrotor/certrotor/metrics"
 	"github.com/certrotor/certrotor/store"
 	"github.com/certrotor/certrotor/store/secret"
+	"github.com/certrotor/certrotor/trust"
 )
 
 // A Certificate is one for any signer, subject and names.
@@ -46,6 +48,8 @@ type Certificate struct {
 	Keep int
 	// Secret, if set, keeps it in place of Dir, and lets replicas share it. A Dir then gets only its status.
 	Secret types.NamespacedName
+	// SecretLabels and SecretAnnotations go on that Secret.
+	SecretLabels, SecretAnnotations map[string]string
 
 	Credentials Credentials
 	Output      Output
@@ -74,10 +78,14 @@ func (c Certificate) validate() error {
 		return errors.New("no folder or Secret for the certificate is named")
 	case c.inSecret() && len(validation.IsDNS1123Label(c.Secret.Namespace))+len(validation.IsDNS1123Subdomain(c.Secret.Name)) > 0:
 		return fmt.Errorf("%q cannot name a Secret; write NAMESPACE/NAME, in lower-case letters, digits and dashes", c.Secret)
+	case !c.inSecret() && len(c.SecretLabels)+len(c.SecretAnnotations) > 0:
+		return errors.New("there are labels or annotations for a Secret, but no Secret is named")
+	case !c.inSecret() && c.Output.Dir == "" && len(c.Output.CAs) > 0:
+		return errCAsGoNowhere
 	case c.Keep < 0:
 		return fmt.Errorf("cannot keep %d generations; keep at least 1", c.Keep)
 	}
-	return nil
+	return secret.CheckMetadata(c.SecretLabels, c.SecretAnnotations)
 }
 
 func (c Certificate) claims(claimPath func(string) string) []string {
@@ -98,26 +106,42 @@ func (c Certificate) open(in *instance) error {
 		Spec: c.Spec, Template: new(c.Template), KeyType: c.KeyType, Keys: c.Keys, Window: c.Window,
 		Client: kube.CSRs().On(conn, ""), Logger: a.log.With("certificate", c.Name),
 	}
-	if config.Store, err = c.openStore(in, conn); err != nil {
+	cas, err := c.Output.followCAs(in, c.Name, c.Credentials)
+	if err != nil {
+		return err
+	}
+	if config.Store, err = c.openStore(in, conn, cas); err != nil {
 		return err
 	}
 	m, err := manager.New(config)
 	if err != nil {
 		return err
 	}
-	kept := &certificate{name: c.Name, manager: m, files: c.files(), secret: c.Secret, window: c.Window, issuer: &issuerCheck{signer: c.Spec.SignerName}}
+	kept := &certificate{name: c.Name, manager: m, files: c.files(), secret: c.Secret, window: c.Window, issuer: &issuerCheck{signer: c.Spec.SignerName}, bundles: &a.bundles}
+	if cas != nil {
+		kept.followOwnCAs(in, c.Output.CAs, cas)
+	}
 	if last := control.ReadReport(c.files()); last != nil && last.Signer == c.Spec.SignerName {
 		kept.issuer.trustedBy = last.TrustedBy
 	}
 	in.add(&part{run: m.Run})
 	in.add(&part{run: kept.followIssuer})
 	in.keep(kept)
-	return c.Output.open(in, kept.source())
+	from := kept.source()
+	if shared, ok := config.Store.(*secret.Store); ok && len(c.Output.CAs)+len(c.SecretLabels)+len(c.SecretAnnotations) > 0 {
+		from.refresh = shared.Refresh
+	}
+	from.cas = cas
+	return c.Output.open(in, from)
 }
 
-func (c Certificate) openStore(in *instance, conn *kube.Conn) (manager.Store, error) {
+func (c Certificate) openStore(in *instance, conn *kube.Conn, cas *trust.Syncer) (manager.Store, error) {
 	if c.inSecret() {
-		return secret.New(secret.Config{Name: c.Secret.Name, Keys: c.Keys, Client: kube.Secrets().On(conn, c.Secret.Namespace)})
+		config := secret.Config{Name: c.Secret.Name, Keys: c.Keys, Labels: c.SecretLabels, Annotations: c.SecretAnnotations, Client: kube.Secrets().On(conn, c.Secret.Namespace)}
+		if cas != nil {
+			config.CAs = cas.Bundle
+		}
+		return secret.New(config)
 	}
 	if err := in.yieldToKubelet(in.agent.log, c.files()); err != nil {
 		return nil, err
@@ -145,6 +169,9 @@ type certificate struct {
 
 	// issuer is nil for the Node's certificates, whose issuers the API server judges.
 	issuer *issuerCheck
+	// bundles are those that its issuer must stay in: the Agent's, or that of its own Output.
+	bundles *latest.Value[bundles]
+
 	// writable and warned are the results of the latest check.
 	writable atomic.Pointer[health.Condition]
 	warned   health.Conditions
@@ -188,7 +215,7 @@ func (c *certificate) conditions() health.Conditions {
 		all = append(all, health.Await(health.Valid, health.Readiness, "Unusable", unusable), c.current(s, pair), c.issuerValid(s, pair))
 	}
 	if c.issuer != nil && pair != nil {
-		if trustedBy, err := c.issuer.check(pair, c.agent.bundles.Load()); len(trustedBy) > 0 {
+		if trustedBy, err := c.issuer.check(pair, c.bundles.Load()); len(trustedBy) > 0 {
 			all = append(all, health.Check(health.Trusted, health.Readiness, "IssuerRetired", err))
 		}
 	}
@@ -233,6 +260,9 @@ func (c *certificate) current(s manager.Status, pair *tls.Certificate) health.Co
 // Without that CA at hand, a renewal that gained no time gives it away.
 func (c *certificate) issuerValid(s manager.Status, pair *tls.Certificate) health.Condition {
 	cas := slices.Concat(*cmp.Or(c.agent.trustedCAs.Load(), new([]*x509.Certificate)), chain.Intermediates(pair))
+	if c.bundles != nil && c.bundles != &c.agent.bundles {
+		cas = append(cas, (*c.bundles.Load())[ownCAs].cas...)
+	}
 	var subject pkix.Name
 	var end time.Time
 	if ca := chain.FirstToEnd(pair.Leaf, cas); ca != nil && (!ca.NotAfter.After(pair.Leaf.NotAfter) || chain.NearsItsEnd(ca)) {

@@ -29,6 +29,9 @@ func (k KeyPair) validate() error {
 	if k.CertFile == "" {
 		return errors.New("the key pair names no certificate file")
 	}
+	if len(k.Output.CAs) > 0 && k.Output.Dir == "" {
+		return errCAsGoNowhere
+	}
 	return k.Output.validate(nil)
 }
 
@@ -42,7 +45,11 @@ func (k KeyPair) open(in *instance) error {
 		return err
 	}
 	in.follow(servingName, pair)
-	return k.Output.open(in, source{name: servingName, pair: pair, certFile: k.CertFile, keyFile: cmp.Or(k.KeyFile, k.CertFile)})
+	from := source{name: servingName, pair: pair, certFile: k.CertFile, keyFile: cmp.Or(k.KeyFile, k.CertFile)}
+	if from.cas, err = k.Output.followCAs(in, servingName, defaultCredentials{}); err != nil {
+		return err
+	}
+	return k.Output.open(in, from)
 }
 
 // A followedFile is a reload.KeyPair or a reload.Pool.

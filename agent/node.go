@@ -90,6 +90,9 @@ func (n Node) validate() error {
 	if n.NoServing && n.Output.Serve != "" {
 		return errors.New("there is no serving certificate to serve")
 	}
+	if len(n.Output.CAs) > 0 && n.Output.Dir == "" {
+		return errCAsGoNowhere
+	}
 	if n.Kubeadm != "" && (n.NoClient || n.NoServing || n.Keys != nil) {
 		return errors.New("the kubelet of an adopted host needs both certificates, with their keys in files")
 	}
@@ -168,7 +171,11 @@ func (n Node) open(in *instance) error {
 	if err := n.joinFleet(in, host, adopted); err != nil {
 		return err
 	}
-	return n.Output.open(in, in.certificates[len(in.certificates)-1].source())
+	from := in.certificates[len(in.certificates)-1].source()
+	if from.cas, err = n.Output.followCAs(in, from.name, defaultCredentials{&n}); err != nil {
+		return err
+	}
+	return n.Output.open(in, from)
 }
 
 func kubeadmExpiries(keeper *kubeadm.Keeper) prometheus.Collector {

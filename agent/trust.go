@@ -108,6 +108,27 @@ type bundle struct {
 	label string
 }
 
+func newBundle(cas []*x509.Certificate, sources []trust.Source) bundle {
+	return bundle{cas, fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, sources)))}
+}
+
+// ownCAs names the bundle of a certificate's Output.
+const ownCAs = "ca.crt"
+
+func (c *certificate) followOwnCAs(in *instance, sources []trust.Source, syncer *trust.Syncer) {
+	c.bundles = new(latest.Value[bundles])
+	c.bundles.Store(&bundles{})
+	in.add(&part{run: func(ctx context.Context) error {
+		for range latest.Changes(ctx, syncer.Changed) {
+			if contents, err := pemfile.ParseBundle(syncer.Bundle()); err == nil {
+				c.bundles.Store(&bundles{ownCAs: newBundle(contents.Certificates, sources)})
+				in.noteChange()
+			}
+		}
+		return nil
+	}})
+}
+
 // setBundle takes nil for a Trust that has none, or has closed. Its Pool then keeps the last CAs.
 func (a *Agent) setBundle(name string, sources []trust.Source, text []byte) {
 	a.settingBundle.Lock()
@@ -115,7 +136,7 @@ func (a *Agent) setBundle(name string, sources []trust.Source, text []byte) {
 	next := maps.Clone(*a.bundles.Load())
 	delete(next, name)
 	if contents, err := pemfile.ParseBundle(text); err == nil {
-		next[name] = bundle{contents.Certificates, fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, sources)))}
+		next[name] = newBundle(contents.Certificates, sources)
 		_ = a.Pool(name).Set(text) // The entry's conditions tell of CAs that have all expired.
 	}
 	a.bundles.Store(&next)
@@ -166,9 +187,9 @@ func (c *issuerCheck) check(pair *tls.Certificate, all *bundles) (trustedBy []st
 
 // followIssuer has a certificate replaced whose issuer has left its bundle.
 func (c *certificate) followIssuer(ctx context.Context) error {
-	for range latest.Changes(ctx, c.manager.Changed, c.agent.bundles.Changed) {
+	for range latest.Changes(ctx, c.manager.Changed, c.bundles.Changed) {
 		pair := c.manager.Current()
-		_, err := c.issuer.check(pair, c.agent.bundles.Load())
+		_, err := c.issuer.check(pair, c.bundles.Load())
 		c.manager.SetRejected(pair, err)
 	}
 	return nil

@@ -9,6 +9,7 @@
 // A node writes its own status, so the lists in [Config] are the real guard.
 //
 // With [Config.Hosts] it also decides kubelets' client requests, by each host's own key.
+// With [Config.Custom] it decides those of a signer of your own instead.
 //
 // docs/approver.md and docs/hosts.md have the rules and the reasons; see also docs/threat-model.md.
 package approver
@@ -53,7 +54,7 @@ func New(config Config) (*Approver, error) {
 	if err != nil {
 		return nil, err
 	}
-	if config.Services == nil && !policy.reservesAnIP() {
+	if config.Custom == nil && config.Services == nil && !policy.reservesAnIP() {
 		return nil, errors.New("an approver must know the API server's Service IP: set Services, or put that IP in Reserved")
 	}
 	config.Logger = cmp.Or(config.Logger, slog.Default())
@@ -74,12 +75,12 @@ func (a *Approver) Run(ctx context.Context) error {
 }
 
 func (a *Approver) warnOfLifetimeLimit() {
-	if a.config.MaxLifetime == 0 {
+	if a.config.MaxLifetime == 0 || a.config.issuer() != nil {
 		return
 	}
 	a.config.Logger.Warn("a CSR that names no lifetime is denied; certrotor agents ask again with the limit, but a kubelet cannot, "+
 		"so name each kubelet in --max-lifetime-exempt", "limit", a.config.MaxLifetime, "exempt", a.config.MaxLifetimeExempt)
-	if a.config.Hosts == nil {
+	if a.config.Hosts == nil && a.config.Custom == nil {
 		a.config.Logger.Warn("the limit covers serving certificates only; without --hosts, kube-controller-manager approves the client certificates")
 	}
 }
@@ -105,6 +106,8 @@ type Config struct {
 	Ping func(context.Context) error
 	// Hosts, if set, has client requests decided too.
 	Hosts *Hosts
+	// Custom, if set, takes the place of Services, Hosts, AllowCIDRs, AllowDNS and Resolver.
+	Custom *Custom
 
 	// AllowCIDRs holds the ranges of the IPs that may be approved. It is required.
 	AllowCIDRs []netip.Prefix
@@ -134,6 +137,16 @@ type Config struct {
 	// Logger gets each verdict with its reason. Nil means [slog.Default].
 	Logger *slog.Logger
 }
+
+func (c Config) signerName() string {
+	if c.Custom != nil {
+		return c.Custom.SignerName
+	}
+	return certv1.KubeletServingSignerName
+}
+
+// issuer is nil for an approver that signs nothing.
+func (c Config) issuer() Issuer { return cmp.Or(c.Custom, new(Custom)).Issuer }
 
 // RequestClient is satisfied by a clientset's CertificatesV1().CertificateSigningRequests().
 type RequestClient interface {

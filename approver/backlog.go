@@ -35,7 +35,7 @@ const (
 	gone                 // from the backlog
 )
 
-// A request is a signing request that nobody has decided.
+// A request is a CSR that nobody has decided, or that an Issuer has yet to sign.
 type request struct {
 	parsedCSR
 	requester string
@@ -47,6 +47,9 @@ type request struct {
 	// charge counts against the requester's quota. A request beyond that cannot wait.
 	charge    int
 	overQuota bool
+
+	// approvedAt is when the object was first seen approved, or zero.
+	approvedAt time.Time
 
 	phase   phase
 	backoff retry.Counter
@@ -64,6 +67,9 @@ func (p *policy) newRequest(object *certv1.CertificateSigningRequest) *request {
 	r := &request{parsedCSR: p.inspect(object), requester: object.Spec.Username, sum: sha256.Sum256(object.Spec.Request), object: outline(object)}
 	if r.fault != nil {
 		r.addresses = nil
+	}
+	if csrobject.IsDecided(object) {
+		r.approvedAt = time.Now()
 	}
 	if note := csrobject.Condition(object, waitingCondition); note != nil {
 		r.note = note.Message
@@ -103,7 +109,7 @@ func (r *request) exceedQuota() {
 
 // update takes on a later version of the object.
 func (r *request) update(later *request) {
-	r.object, r.note = later.object, later.note
+	r.object, r.note, r.approvedAt = later.object, later.note, cmp.Or(r.approvedAt, later.approvedAt)
 	if r.overQuota {
 		r.object = outline(r.object)
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
 )
@@ -102,7 +103,7 @@ func (l *loop) followRequests(ctx context.Context, signer string) {
 			if object.Spec.SignerName != signer {
 				return func() {}
 			}
-			if !csrobject.IsDecided(object) {
+			if !csrobject.IsDecided(object) || l.config.issuer() != nil && csrobject.AwaitsSigner(object) {
 				r := l.policy.newRequest(object)
 				return func() { l.admit(r) }
 			}
@@ -151,6 +152,8 @@ func (l *loop) readFailed(fault *retry.Fault, what string, err error) error {
 
 func (l *loop) withAdvice(err error) error {
 	switch {
+	case apierrors.IsForbidden(err) && l.config.Custom != nil:
+		return fmt.Errorf("%w; grant the rights in docs/signer.md", err)
 	case apierrors.IsForbidden(err) && l.config.Hosts != nil:
 		return fmt.Errorf("%w; grant the roles in deploy/approver/rbac.yaml and deploy/hosts/approver.yaml", err)
 	case apierrors.IsForbidden(err):
@@ -195,6 +198,14 @@ func unlessRoutine(err error) error {
 		return nil
 	}
 	return err
+}
+
+func (l *loop) followIssuer(ctx context.Context, issuer Issuer) {
+	l.startSource(ctx, errors.New("still reading the CA"), func(setErr func(error)) {
+		for range latest.Changes(ctx, issuer.Changed) {
+			setErr(issuer.Ready())
+		}
+	})
 }
 
 // followPings notices an API server that hangs: to a watch, that looks like a cluster at rest.

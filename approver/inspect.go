@@ -30,13 +30,16 @@ const (
 type parsedCSR struct {
 	node  string
 	fault *verdict
-	// A sound CSR has addresses if it is for a serving certificate, and else a host.
+	// addresses are those that the node must own. A sound CSR for a node's client certificate has a host instead.
 	addresses []names.Address
 	host      *parsedHost
 }
 
 // inspect applies the rules that need the request alone.
 func (p *policy) inspect(object *certv1.CertificateSigningRequest) parsedCSR {
+	if p.custom != nil {
+		return p.inspectCustom(object.Spec)
+	}
 	if object.Spec.SignerName == certv1.KubeAPIServerClientKubeletSignerName {
 		return p.inspectClient(object)
 	}
@@ -80,8 +83,8 @@ func (p *policy) checkLifetime(node string, seconds *int32) *verdict {
 }
 
 func (p *policy) inspectServing(spec certv1.CertificateSigningRequestSpec) parsedCSR {
-	node, isNode := strings.CutPrefix(spec.Username, names.NodeUser)
-	if !isNode || node == "" || len(node) > maxNodeName || !slices.Contains(spec.Groups, nodesGroup) {
+	node := requesterOf(spec).node
+	if node == "" {
 		return parsedCSR{fault: denial(wrongRequester, "the requester "+quote(spec.Username)+
 			" is not a node; ask as system:node:NAME in the group system:nodes, with the node's client certificate")}
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"log/slog"
 	"slices"
 	"sync"
 	"time"
@@ -13,6 +14,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pin"
@@ -68,7 +70,10 @@ func (l *loop) startSources(ctx context.Context) {
 		l.followPings(ctx)
 	}
 	l.followNodes(ctx)
-	l.followRequests(ctx, certv1.KubeletServingSignerName)
+	l.followRequests(ctx, l.config.signerName())
+	if issuer := l.config.issuer(); issuer != nil {
+		l.followIssuer(ctx, issuer)
+	}
 	if l.config.Services != nil {
 		l.followService(ctx)
 	}
@@ -148,10 +153,16 @@ const (
 	noteAfter = 10 * time.Second
 	// maxNotes keeps a node from driving writes by changing its status.
 	maxNotes = 3
+	// signingTime is left to the replica that has approved a request, before another signs it.
+	signingTime = 2 * time.Second
 )
 
 // act judges a request, and starts what the verdict calls for.
 func (l *loop) act(ctx context.Context, r *request) {
+	if time.Since(r.approvedAt) < signingTime {
+		l.backlog.wakeAt(r, r.approvedAt.Add(signingTime))
+		return
+	}
 	answers := r.answers
 	r.answers = nil
 	v := l.policy.judge(r.parsedCSR, l.cluster, answers)
@@ -175,7 +186,7 @@ func (l *loop) act(ctx context.Context, r *request) {
 }
 
 func (l *loop) keepWaiting(ctx context.Context, r *request, v *verdict) {
-	needsNote := !l.config.DryRun && r.notes < maxNotes && r.note != v.text() && len(l.backlog.byNode[r.node]) <= manyRequests
+	needsNote := !l.config.DryRun && r.approvedAt.IsZero() && r.notes < maxNotes && r.note != v.text() && len(l.backlog.byNode[r.node]) <= manyRequests
 	noteAt := r.reportedAt.Add(noteAfter)
 	switch {
 	case needsNote && !time.Now().Before(noteAt):
@@ -196,7 +207,11 @@ func (l *loop) report(r *request, v *verdict) {
 	}
 	r.reported, r.reportedAt = v.cause, time.Now()
 	l.stats.count(r, v)
-	log := l.config.Logger.With("request", r.object.Name, "node", r.node, "reason", string(v.reason), "detail", v.message)
+	who := slog.String("node", r.node)
+	if l.config.Custom != nil {
+		who = slog.String("requester", r.requester)
+	}
+	log := l.config.Logger.With("request", r.object.Name, who, "reason", string(v.reason), "detail", v.message)
 	switch {
 	case v.action == wait:
 		log.Info("waiting")
@@ -210,6 +225,8 @@ func (l *loop) report(r *request, v *verdict) {
 		log.Info("pinned")
 	case r.phase == settled:
 		log.Info("would approve")
+	case l.config.issuer() != nil:
+		log.Info("signed")
 	default:
 		log.Info("approved")
 	}
@@ -337,7 +354,7 @@ func (w *serialWriter) start(ctx context.Context, l *loop, what string, write fu
 func (l *loop) startVerdict(ctx context.Context, r *request, v *verdict) {
 	r.phase = busy
 	judged, isClone := r.object, v.reason == hostKeyPinned && l.isSuperseded(r)
-	write := func(ctx context.Context) error { return l.writeVerdict(ctx, judged, v) }
+	write := func(ctx context.Context) (err error) { v, err = l.writeVerdict(ctx, judged, v); return err }
 	l.startWrite(ctx, "the verdict on "+judged.Name, write, func(err error) {
 		// Only a replica whose write succeeded is sure that it had not yet seen this CSR's own certificate.
 		if err == nil && isClone {
@@ -361,22 +378,43 @@ func (l *loop) startVerdict(ctx context.Context, r *request, v *verdict) {
 	})
 }
 
-// writeVerdict sends the resourceVersion that was judged, so it fails if another
-// replica or a person came first, or if the name now belongs to another request.
-func (l *loop) writeVerdict(ctx context.Context, judged *certv1.CertificateSigningRequest, v *verdict) (err error) {
+// writeVerdict sends the resourceVersion that was judged, so it fails if another replica or a person came
+// first, or if the name now belongs to another request. It returns v, or the denial of an Issuer that refuses.
+func (l *loop) writeVerdict(ctx context.Context, judged *certv1.CertificateSigningRequest, v *verdict) (_ *verdict, err error) {
 	object := judged.DeepCopy()
 	if len(object.Spec.Request) == 0 {
 		if object, err = readAgain(ctx, l.config.Requests, judged); err != nil {
-			return err
+			return v, err
+		}
+	}
+	var chain []byte
+	if issuer := l.config.issuer(); issuer != nil && v.action == approve {
+		if chain, err = l.policy.issue(issuer, object.Spec); errors.Is(err, ErrConstrained) && !l.config.NeverDeny {
+			v = denial(nameNotAllowed, quote(err.Error()))
+		} else if err != nil {
+			return v, err
 		}
 	}
 	kind := map[action]certv1.RequestConditionType{approve: certv1.CertificateApproved, deny: certv1.CertificateDenied, wait: waitingCondition}[v.action]
+	switch isApproved := csrobject.IsDecided(object); {
+	case !isApproved:
+		if object, err = l.config.Requests.UpdateApproval(ctx, object.Name, withCondition(object, kind, v), metav1.UpdateOptions{}); err != nil || chain == nil {
+			return v, err
+		}
+	case chain == nil:
+		object = withCondition(object, certv1.CertificateFailed, v)
+	}
+	object.Status.Certificate = chain
+	_, err = l.config.Custom.Statuses.UpdateStatus(ctx, object, metav1.UpdateOptions{})
+	return v, err
+}
+
+func withCondition(object *certv1.CertificateSigningRequest, kind certv1.RequestConditionType, v *verdict) *certv1.CertificateSigningRequest {
 	others := slices.DeleteFunc(object.Status.Conditions, func(c certv1.CertificateSigningRequestCondition) bool { return c.Type == waitingCondition })
 	object.Status.Conditions = append(others, certv1.CertificateSigningRequestCondition{
 		Type: kind, Status: corev1.ConditionTrue, Reason: string(v.reason), Message: v.text(), LastUpdateTime: metav1.Now(),
 	})
-	_, err = l.config.Requests.UpdateApproval(ctx, object.Name, object, metav1.UpdateOptions{})
-	return err
+	return object
 }
 
 func readAgain(ctx context.Context, client RequestClient, judged *certv1.CertificateSigningRequest) (*certv1.CertificateSigningRequest, error) {

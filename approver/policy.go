@@ -31,14 +31,21 @@ type policy struct {
 	firstUse, requireKeys bool
 	plainKubelets         nodeNames
 	listsSuccessors       bool
+
+	// custom is nil for the built-in signers.
+	custom *customPolicy
 }
 
 func newPolicy(config Config) (p *policy, err error) {
 	p = &policy{maxLifetime: cmp.Or(config.MaxLifetime, DefaultMaxLifetime)}
-	if p.maxLifetime < minLifetime {
+	if p.maxLifetime < minLifetime && config.issuer() == nil {
 		return nil, fmt.Errorf("the longest lifetime is %v, but no request can ask for less than %v", p.maxLifetime, minLifetime)
 	}
-	if len(config.AllowCIDRs) == 0 {
+	if config.Custom != nil {
+		if p.custom, err = newCustomPolicy(config); err != nil {
+			return nil, err
+		}
+	} else if len(config.AllowCIDRs) == 0 {
 		return nil, errors.New("an approver needs AllowCIDRs, because a node can list any IP in its own status")
 	}
 	for _, prefix := range config.AllowCIDRs {
@@ -63,7 +70,7 @@ func newPolicy(config Config) (p *policy, err error) {
 		}
 		p.reserved = append(p.reserved, address)
 	}
-	if config.MaxLifetime != 0 && config.NeverDeny && config.MaxLifetimeExempt == "" {
+	if config.MaxLifetime != 0 && config.NeverDeny && config.MaxLifetimeExempt == "" && config.issuer() == nil {
 		return nil, errors.New("an agent learns the longest lifetime from a denial, so under --never-deny it would wait for ever; " +
 			"drop one of the two, or name the nodes that give no lifetime in --max-lifetime-exempt")
 	}
@@ -216,6 +223,8 @@ func (p *policy) judge(c parsedCSR, cluster *inventory, answers []answer) *verdi
 	switch {
 	case c.fault != nil:
 		return c.fault
+	case p.custom != nil:
+		return judgeCustom(c, cluster)
 	case c.host != nil:
 		return p.judgeClient(c.node, c.host, cluster)
 	case cluster.revoked.Blocks(c.node):
@@ -290,6 +299,7 @@ type reason string
 
 const (
 	nodeOwnsNames reason = "NodeOwnsNames"
+	namesAllowed  reason = "NamesAllowed"
 	hostKeyPinned reason = "HostKeyPinned"
 	plainKubelet  reason = "PlainKubelet"
 	selfRenewal   reason = "SelfRenewal"

@@ -10,6 +10,7 @@ import (
 // Status is a snapshot of an [Approver]. Its maps have a key for every reason,
 // such as NameNotAllowed or NodeNotFound, and belong to the caller.
 type Status struct {
+
 	// Err says why nothing is being judged. It is nil when the approver is ready.
 	Err error
 	// Nodes and Pins are the numbers of Nodes and of pinned hosts in the cluster.
@@ -23,7 +24,7 @@ type Status struct {
 	// Waiting counts the pending requests whose last verdict is to wait.
 	Waiting map[string]int
 
-	// Approvals, of serving requests, ClientApprovals and Denials count the
+	// Approvals, of serving requests or those to a custom signer, ClientApprovals and Denials count the
 	// verdicts that this approver wrote, or withheld under DryRun or NeverDeny.
 	Approvals       uint64
 	ClientApprovals map[string]uint64

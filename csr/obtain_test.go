@@ -5,10 +5,15 @@ import (
 	"context"
 	"crypto"
 	"crypto/tls"
+	"crypto/x509/pkix"
 	"errors"
 	"slices"
 	"strings"
 	"testing"
+
+	certv1 "k8s.io/api/certificates/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"testing/synctest"
 	"time"
 
@@ -16,6 +21,7 @@ import (
 
 	"github.com/certrotor/certrotor/csr"
 	"github.com/certrotor/certrotor/fake"
+	"github.com/certrotor/certrotor/internal/kube/csrobject"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
 
@@ -127,4 +133,25 @@ func TestARefusedWatchRepeatsNoCreateAndIsReportedIfItLasts(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestTheOtherNamesOfAnEmptySubjectAreCritical(t *testing.T) {
+	for _, name := range []string{"", "db"} {
+		request := testpki.Must(csr.New(testpki.NewKey(), serving(), csr.Template{Subject: pkix.Name{CommonName: name}, DNSNames: []string{"db.test"}}))
+		filed := new(refusing)
+		_, _ = request.Obtain(t.Context(), filed, nil)
+		if got := testpki.Must(csrobject.Parse(filed.request)); len(got.Extensions) != 1 || got.Extensions[0].Critical != (name == "") || got.DNSNames[0] != "db.test" {
+			t.Errorf("with the common name %q: %v", name, got.Extensions)
+		}
+	}
+}
+
+type refusing struct {
+	csr.Client
+	request []byte
+}
+
+func (r *refusing) Create(_ context.Context, object *certv1.CertificateSigningRequest, _ metav1.CreateOptions) (*certv1.CertificateSigningRequest, error) {
+	r.request = object.Spec.Request
+	return nil, errors.New("refused")
 }

@@ -14,6 +14,7 @@ import (
 	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/asn1"
 	"encoding/pem"
 	"fmt"
 	"maps"
@@ -84,11 +85,7 @@ func (r *Request) object() (*certv1.CertificateSigningRequest, error) {
 	if object := r.built.Load(); object != nil {
 		return object, nil
 	}
-	t := r.template
-	der, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{
-		Subject: t.Subject, DNSNames: t.DNSNames, IPAddresses: t.IPAddresses, URIs: t.URIs, EmailAddresses: t.EmailAddresses,
-		RawSubject: t.RawSubject, ExtraExtensions: t.ExtraExtensions,
-	}, r.key)
+	der, err := r.sign()
 	if err != nil {
 		return nil, fmt.Errorf("build request %s: %w", r.name, err)
 	}
@@ -104,6 +101,29 @@ func (r *Request) object() (*certv1.CertificateSigningRequest, error) {
 	}
 	r.built.Store(object)
 	return object, nil
+}
+
+// sign returns the PKCS #10 request. With an empty subject its other names are critical, as RFC 5280 says.
+func (r *Request) sign() ([]byte, error) {
+	t := r.template
+	template := &x509.CertificateRequest{
+		Subject: t.Subject, DNSNames: t.DNSNames, IPAddresses: t.IPAddresses, URIs: t.URIs, EmailAddresses: t.EmailAddresses,
+		RawSubject: t.RawSubject, ExtraExtensions: t.ExtraExtensions,
+	}
+	der, err := x509.CreateCertificateRequest(rand.Reader, template, r.key)
+	if err != nil || len(t.Subject.ToRDNSequence()) > 0 {
+		return der, err
+	}
+	// crypto/x509 encodes that extension, but has no way to mark it.
+	plain, err := x509.ParseCertificateRequest(der)
+	if err != nil {
+		return nil, err
+	}
+	template.ExtraExtensions = plain.Extensions
+	for i, extension := range plain.Extensions {
+		plain.Extensions[i].Critical = extension.Critical || extension.Id.Equal(asn1.ObjectIdentifier{2, 5, 29, 17})
+	}
+	return x509.CreateCertificateRequest(rand.Reader, template, r.key)
 }
 
 // sameRequest reports whether found asks for what ours does. Their bytes may

@@ -35,6 +35,29 @@ hostKeys:
   # A pattern for the names of nodes that need no host key, even when required. They may also join with a bootstrap token.
   plainKubelets: ""
 
+# "certrotor sign", for services' certificates. It runs once there is a rule. Read docs/signer.md first.
+signer:
+  name: example.com/internal
+  # Rules, such as '{node}\.db\.example\.com'.
+  allowDNS: []
+  allowCIDRs: []
+  allowURIs: []
+  allowCommonNames: []
+  allowOrganizations: []
+  # The Secret in this namespace with the CA and its key. If it is missing, the signer makes one. The bundle goes to the ConfigMap signer-ca.
+  secret: signer-ca
+  # Further flags, such as --max-lifetime=7d.
+  args: []
+  replicas: 2
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+    limits: {memory: 256Mi}
+  nodeSelector: {}
+  # As for the approver: control-plane Nodes only, unless you require others.
+  affinity: {}
+  tolerations:
+  - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+
 # Lets bootstrap tokens and nodes get client certificates. kubeadm has arranged that already.
 bootstrap:
   enabled: false

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/x509"
@@ -42,6 +43,8 @@ type approverRig struct {
 	kubeconfig string
 	pod        corev1.PodSpec
 	env        []string
+	// signer is the one that file asks, if not kubelet-serving.
+	signer string
 }
 
 func newApproverRig(t testing.TB) *approverRig {
@@ -89,7 +92,7 @@ func (r *approverRig) asNode(node string) *rest.Config {
 }
 
 // file sends the request that node's kubelet would, but as the user of who.
-func (*approverRig) file(ctx context.Context, who *rest.Config, node string, names ...string) (name string, err error) {
+func (r *approverRig) file(ctx context.Context, who *rest.Config, node string, names ...string) (name string, err error) {
 	template := &x509.CertificateRequest{Subject: pkix.Name{CommonName: "system:node:" + node, Organization: []string{"system:nodes"}}}
 	for _, name := range names {
 		if ip := net.ParseIP(name); ip != nil {
@@ -102,7 +105,7 @@ func (*approverRig) file(ctx context.Context, who *rest.Config, node string, nam
 	created, err := certclient.NewForConfigOrDie(who).CertificateSigningRequests().Create(ctx, &certv1.CertificateSigningRequest{
 		ObjectMeta: metav1.ObjectMeta{Name: "csr-" + strings.ToLower(rand.Text()), Labels: map[string]string{"node": node}},
 		Spec: certv1.CertificateSigningRequestSpec{
-			SignerName: certv1.KubeletServingSignerName, Usages: []certv1.KeyUsage{certv1.UsageDigitalSignature, certv1.UsageServerAuth},
+			SignerName: cmp.Or(r.signer, certv1.KubeletServingSignerName), Usages: []certv1.KeyUsage{certv1.UsageDigitalSignature, certv1.UsageServerAuth},
 			Request: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE REQUEST", Bytes: der}),
 		},
 	}, metav1.CreateOptions{})

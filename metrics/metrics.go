@@ -192,7 +192,15 @@ func trustEndpoints(c *collector, role string, changes metric) func(sample, []tr
 
 // Approver returns the collector for an approver. Pass it the Status method of an approver.Approver.
 func Approver(status func() approver.Status) prometheus.Collector {
-	c := new(collector)
+	return approverOn(new(collector), "NodeOwnsNames", status)
+}
+
+// CustomApprover is [Approver] with the label "signer", for one that decides a custom signer's CSRs.
+func CustomApprover(signer string, status func() approver.Status) prometheus.Collector {
+	return approverOn(&collector{labels: prometheus.Labels{"signer": signer}}, "NamesAllowed", status)
+}
+
+func approverOn(c *collector, approval string, status func() approver.Status) prometheus.Collector {
 	var (
 		ready    = c.gauge("approver_ready", "1 while the approver has a complete picture of the cluster, and judges requests.")
 		nodes    = c.gauge("approver_nodes", "Nodes that the approver knows.")
@@ -217,7 +225,7 @@ func Approver(status func() approver.Status) prometheus.Collector {
 		for reason, count := range now.Waiting {
 			report(waiting, float64(count), reason)
 		}
-		report(verdicts, float64(now.Approvals), "approve", "NodeOwnsNames")
+		report(verdicts, float64(now.Approvals), "approve", approval)
 		for reason, count := range now.ClientApprovals {
 			report(verdicts, float64(count), "approve", reason)
 		}

@@ -37,7 +37,8 @@ func TestNewSaysWhatIsWrong(t *testing.T) {
 		refused(trust.Config{Sources: []trust.Source{source}, Targets: to}, want)
 	}
 	for target, want := range map[trust.Target]string{
-		"secret:ns/name/key":               "apiservice:NAME",
+		"pod:ns/name":                      "apiservice:NAME",
+		"secret:ns/name":                   "NAMESPACE/NAME/KEY",
 		"file:./in":                        "also a source",
 		"crd:":                             "name is missing",
 		"crd:a/status":                     "may not contain '/'",

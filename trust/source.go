@@ -2,7 +2,6 @@ package trust
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,14 +10,13 @@ import (
 	"slices"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/fields"
 
 	"github.com/certrotor/certrotor/internal/filewatch"
-	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
 	"github.com/certrotor/certrotor/internal/kube/object"
+	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
@@ -46,64 +44,16 @@ func fileSource(path string) source {
 	}
 }
 
-type keyedObject interface {
-	comparable
-	listwatch.Object
-}
-
-// newKeySource follows one key of a ConfigMap or a Secret.
-func newKeySource[T keyedObject, L listwatch.List](
-	b *builder, kind kube.Type[T, L], place string, value func(object T, key string) ([]byte, bool),
-) (source, error) {
-	parts := strings.Split(place, "/")
-	if len(parts) != 3 || slices.Contains(parts, "") {
-		return nil, fmt.Errorf("write it as %s:NAMESPACE/NAME/KEY", strings.ToLower(kind.Kind))
-	}
-	namespace, name, key := parts[0], parts[1], parts[2]
-	if err := cmp.Or(object.CheckName(namespace), object.CheckName(name)); err != nil {
-		return nil, err
-	}
-	conn, err := b.connect()
-	if err != nil {
-		return nil, err
-	}
-	read := func(current T) (*bundle.Bundle, error) {
-		var absent T
-		if current == absent {
-			return nil, errors.New("the " + kind.Kind + " does not exist")
-		}
-		data, found := value(current, key)
-		if !found {
-			return nil, fmt.Errorf("the %s has no key %q", kind.Kind, key)
-		}
-		return bundle.Parse(data)
-	}
+func localSource(local LocalSource) source {
 	return func(ctx context.Context) iter.Seq2[*bundle.Bundle, error] {
 		return func(yield func(*bundle.Bundle, error) bool) {
-			for current, err := range kind.On(conn, namespace).Stream(listwatch.ByName(name)).One(ctx) {
-				var next *bundle.Bundle
-				if err == nil {
-					next, err = read(current)
-				}
-				if !yield(next, err) {
+			for range latest.Changes(ctx, local.Changed) {
+				if text := local.Bundle(); text != nil && !yield(bundle.Parse(text)) {
 					return
 				}
 			}
 		}
-	}, nil
-}
-
-func configMapValue(configMap *corev1.ConfigMap, key string) ([]byte, bool) {
-	if text, found := configMap.Data[key]; found {
-		return []byte(text), true
 	}
-	data, found := configMap.BinaryData[key]
-	return data, found
-}
-
-func secretValue(secret *corev1.Secret, key string) ([]byte, bool) {
-	data, found := secret.Data[key]
-	return data, found
 }
 
 // A signerSource merges the ClusterTrustBundles of one signer. It has a stream

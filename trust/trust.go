@@ -48,6 +48,8 @@ type Source string
 //
 //	file:PATH
 //	sftp://USER@HOST[:PORT]/PATH
+//	configmap:NAMESPACE/NAME/KEY
+//	secret:NAMESPACE/NAME/KEY
 //	mutatingwebhook:NAME
 //	validatingwebhook:NAME
 //	crd:NAME
@@ -59,6 +61,8 @@ type Target string
 type Config struct {
 	Sources []Source
 	Targets []Target
+	// Local, if set, is a further source.
+	Local LocalSource
 	// Overlap is how long a CA stays in caBundle targets after it has left the
 	// sources. Nil means [DefaultOverlap]; zero is for a compromised CA.
 	Overlap *time.Duration
@@ -76,6 +80,14 @@ type Config struct {
 	Logger *slog.Logger
 }
 
+// A LocalSource has CAs that this program makes or reads. A [Syncer] is one.
+type LocalSource interface {
+	// Bundle returns PEM, or nil while there is none.
+	Bundle() []byte
+	// Changed returns a channel that is closed when that may next differ.
+	Changed() <-chan struct{}
+}
+
 // A builder turns the names of sources and targets into working ones.
 type builder struct {
 	config      Config
@@ -91,9 +103,9 @@ func (b *builder) source(name Source) (source, error) {
 		b.sourceFiles = append(b.sourceFiles, path)
 		return fileSource(path), err
 	case "configmap":
-		return newKeySource(b, kube.ConfigMaps(), place, configMapValue)
+		return newKeySource(b, configMapKeys(), place)
 	case "secret":
-		return newKeySource(b, kube.Secrets(), place, secretValue)
+		return newKeySource(b, secretKeys(), place)
 	case "clustertrustbundle":
 		return newSignerSource(b, place)
 	}
@@ -109,12 +121,17 @@ func (b *builder) target(name Target, log *slog.Logger) (target, error) {
 			err = errors.New("it is also a source, so no CA could ever leave it; write to another file")
 		}
 		return &localfile.Target{Path: path}, err
+	case "configmap":
+		return newKeyTarget(b, configMapKeys(), name)
+	case "secret":
+		return newKeyTarget(b, secretKeys(), name)
 	case "sftp":
 		return sftp.New(place, b.config.SSHKeyFile, b.config.KnownHostsFile)
 	}
 	objectKind, ok := cabundle.KindOf(strings.ToLower(kind))
 	if !ok {
-		return nil, errors.New("write it as file:PATH, sftp://USER@HOST[:PORT]/PATH, mutatingwebhook:NAME, validatingwebhook:NAME, crd:NAME or apiservice:NAME")
+		return nil, errors.New("write it as file:PATH, sftp://USER@HOST[:PORT]/PATH, configmap:NAMESPACE/NAME/KEY, secret:NAMESPACE/NAME/KEY, " +
+			"mutatingwebhook:NAME, validatingwebhook:NAME, crd:NAME or apiservice:NAME")
 	}
 	if err := object.CheckName(place); err != nil {
 		return nil, err
@@ -184,7 +201,7 @@ type Syncer struct {
 func New(config Config) (*Syncer, error) {
 	b := builder{config: config, overlap: *cmp.Or(config.Overlap, new(DefaultOverlap))}
 	switch {
-	case len(config.Sources) == 0:
+	case len(config.Sources) == 0 && config.Local == nil:
 		return nil, errors.New("trust: at least one source is required")
 	case b.overlap < 0:
 		return nil, errors.New("the overlap is negative; use 0 to drop a CA at once")
@@ -200,6 +217,11 @@ func New(config Config) (*Syncer, error) {
 		if keepsRetiredCAs(name) {
 			in.log.Warn("this ConfigMap keeps a retired CA until it expires; to withdraw one, use a source of your own")
 		}
+		s.sources = append(s.sources, in)
+	}
+	if config.Local != nil {
+		in := &sourceLoop{source: localSource(config.Local)}
+		in.start(s, "source", "local")
 		s.sources = append(s.sources, in)
 	}
 	for _, name := range distinct(config.Targets) {

@@ -23,7 +23,7 @@ type approveFlags struct {
 	operator operatorFlags
 	monitor  monitorFlags
 	config   approver.Config
-	cidrs    []string
+	rules    ruleFlags
 	checkDNS bool
 
 	withHosts bool
@@ -46,7 +46,9 @@ A node writes its own status, so keep --allow-cidr and --allow-dns narrow. The n
 in the API server's certificate go to control-plane Nodes only, and its Service IP
 to none. Replicas with the same flags can run side by side.
 
-With --hosts it also decides the nodes' client requests: see certrotor hosts --help.`,
+With --hosts it also decides the nodes' client requests: see certrotor hosts --help.
+With --signer it decides the CSRs of a signer that something else runs instead,
+by the rules in certrotor sign --help.`,
 		Example: `  # See what would happen, and change nothing
   certrotor approve --allow-cidr 10.0.0.0/16 --dry-run
 
@@ -67,8 +69,8 @@ With --hosts it also decides the nodes' client requests: see certrotor hosts --h
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringSliceVar(&f.cidrs, "allow-cidr", nil, "`range` of the IPs that nodes may have (required, repeatable)")
-	flags.StringArrayVar(&f.config.AllowDNS, "allow-dns", nil,
+	flags.StringSliceVar(&f.rules.IPs, "allow-cidr", nil, "`range` of the IPs that nodes may have (required, repeatable)")
+	flags.StringArrayVar(&f.rules.DNSNames, "allow-dns", nil,
 		"`regexp` for a whole DNS name, in which {node} is the node's name (repeatable; default: {node})")
 	flags.StringSliceVar(&f.config.Reserved, "reserve", nil, "IP or DNS `name` never to approve (repeatable)")
 	durationVar(flags, &f.config.MaxLifetime, "max-lifetime", 0, "longest lifetime of a certificate; a CSR must then name one (default: up to 366d, or the signer's)")
@@ -80,6 +82,8 @@ With --hosts it also decides the nodes' client requests: see certrotor hosts --h
 	flags.BoolVar(&f.hosts.FirstUse, "first-use", false, "pin the first key for a name that has no Node, or that asks with its own valid certificate")
 	flags.StringVar(&f.hosts.PlainKubelets, "plain-kubelets", "", "`regexp` for the whole names of nodes that need no host key while they have no pin")
 	flags.BoolVar(&f.hosts.RequireKeys, "require-host-keys", false, "do not let a Node without a pin renew its own certificate")
+	flags.StringVar(&f.rules.SignerName, "signer", "", "decide the CSRs of the custom signer with this `name` instead")
+	f.rules.register(flags)
 	f.operator.register(flags)
 	f.monitor.register(flags)
 	return cmd
@@ -88,8 +92,18 @@ With --hosts it also decides the nodes' client requests: see certrotor hosts --h
 func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
 	config := f.config
 	config.Logger = log
-	if config.AllowCIDRs, err = parseAllowedRanges(f.cidrs); err != nil {
-		return err
+	switch rules := f.rules.rules(); {
+	case rules.SignerName != "" && (f.withHosts || f.checkDNS):
+		return errors.New("--hosts and --check-dns are for the kubelets' signers; run another approver for them")
+	case rules.SignerName != "":
+		config.Custom = &rules
+	case len(rules.URIs)+len(rules.CommonNames)+len(rules.Organizations)+len(rules.Usages) > 0:
+		return errors.New("--allow-uri, --allow-common-name, --allow-organization and --allow-usage need --signer")
+	default:
+		if config.AllowCIDRs, err = parseAllowedRanges(rules.IPs); err != nil {
+			return err
+		}
+		config.AllowDNS = rules.DNSNames
 	}
 	if config.MaxLifetime == 0 && config.MaxLifetimeExempt != "" {
 		return errors.New("--max-lifetime-exempt needs --max-lifetime")
@@ -112,7 +126,11 @@ func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
 	if err != nil {
 		return fmt.Errorf("%w; see certrotor approve --help", err)
 	}
-	monitor, err := f.monitor.listen(log, func() error { return judge.Status().Err }, metrics.Approver(judge.Status))
+	collector := metrics.Approver(judge.Status)
+	if config.Custom != nil {
+		collector = metrics.CustomApprover(config.Custom.SignerName, judge.Status)
+	}
+	monitor, err := f.monitor.listen(log, func() error { return judge.Status().Err }, collector)
 	if err != nil {
 		return err
 	}
@@ -126,7 +144,10 @@ func (f *approveFlags) run(ctx context.Context, log *slog.Logger) (err error) {
 
 func setClients(config *approver.Config, conn *kube.Conn) {
 	config.Ping = func(ctx context.Context) error { return cmp.Or(conn.Ping(ctx), conn.PingAnew(ctx)) }
-	config.Requests, config.Nodes, config.Services = kube.CSRs().On(conn, ""), kube.Nodes().On(conn, ""), kube.Services().On(conn, corev1.NamespaceDefault)
+	config.Requests, config.Nodes = kube.CSRs().On(conn, ""), kube.Nodes().On(conn, "")
+	if config.Custom == nil {
+		config.Services = kube.Services().On(conn, corev1.NamespaceDefault)
+	}
 	if h := config.Hosts; h != nil {
 		h.Pins, h.Revocations = kube.ConfigMaps().On(conn, approver.HostsNamespace), kube.Secrets().On(conn, approver.HostsNamespace)
 		h.Namespaces, h.Roles = kube.Namespaces().On(conn, ""), kube.Roles().On(conn, approver.HostsNamespace)

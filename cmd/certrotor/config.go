@@ -243,7 +243,7 @@ func setFlag(flags *pflag.FlagSet, flag *pflag.Flag, node *yaml.Node) error {
 	if isRepeatable(flag) {
 		values = items(node)
 	}
-	if mapping := resolve(node); mapping.Kind == yaml.MappingNode && (flag.Name == "label" || flag.Name == "annotation") {
+	if mapping := resolve(node); mapping.Kind == yaml.MappingNode && (strings.HasSuffix(flag.Name, "label") || strings.HasSuffix(flag.Name, "annotation")) {
 		values = joinPairs(mapping)
 	}
 	if flag.Name == "exec" && isOneCommand(values) {

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -20,6 +21,7 @@ import (
 	"github.com/certrotor/certrotor/internal/agent/deliver"
 	"github.com/certrotor/certrotor/jitter"
 	"github.com/certrotor/certrotor/keys"
+	"github.com/certrotor/certrotor/trust"
 )
 
 // defaultDir is not the kubelet's: the kubelet takes no lock, so the two would overwrite each other.
@@ -74,21 +76,27 @@ func (f *certificateFlags) keys() (csr.KeyType, keys.Provider) {
 
 // outputFlags hand the certificate to another program.
 type outputFlags struct {
-	serve, clientCA string
-	outDir          string
-	mode, group     string
-	commands        []string
-	pidFile, signal string
-	hookTimeout     time.Duration
-	retries         int
+	serve, clientCA    string
+	outDir             string
+	mode, owner, group string
+	cas, formats       []string
+	passwordFile       string
+	commands           []string
+	pidFile, signal    string
+	hookTimeout        time.Duration
+	retries            int
 }
 
 func (f *outputFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.serve, "serve", "", "answer /healthz over HTTPS with the certificate on this `host:port`")
 	flags.StringVar(&f.clientCA, "client-ca-file", "", "make --serve require a client certificate from a CA in this `file`")
 	flags.StringVar(&f.outDir, "out-dir", "", "also write tls.crt and tls.key, which switch together, in this `folder`")
-	flags.StringVar(&f.mode, "out-mode", "0600", "octal `mode` of those two files")
-	flags.StringVar(&f.group, "out-group", "", "`group` of those two files, by name or number")
+	flags.StringArrayVar(&f.cas, "out-ca", nil, "also write ca.crt, there or in --secret, from this `source` of certrotor trust; repeatable")
+	flags.StringSliceVar(&f.formats, "out-format", nil, "further `format`: combined for tls-combined.pem, or pkcs12 for keystore.p12 and truststore.p12; repeatable")
+	flags.StringVar(&f.passwordFile, "out-password-file", "", "`file` with the password for pkcs12")
+	flags.StringVar(&f.mode, "out-mode", "0600", "octal `mode` of the files that have the key")
+	flags.StringVar(&f.owner, "out-owner", "", "`user` who owns the files, by name or number")
+	flags.StringVar(&f.group, "out-group", "", "`group` of the files, by name or number")
 	flags.StringArrayVar(&f.commands, "exec", nil, "run this shell `command` after each change, with the facts in CERT_ variables; repeatable")
 	flags.StringVar(&f.pidFile, "pid-file", "", "signal the process in this `file` after each change")
 	flags.StringVar(&f.signal, "signal", "HUP", "`name` of the signal for --pid-file")
@@ -97,7 +105,7 @@ func (f *outputFlags) register(flags *pflag.FlagSet) {
 }
 
 func (f *outputFlags) hasOutput() bool {
-	return f.serve != "" || f.outDir != "" || len(f.commands) > 0 || f.pidFile != ""
+	return f.serve != "" || f.outDir != "" || len(f.cas) > 0 || len(f.commands) > 0 || f.pidFile != ""
 }
 
 // output words each mistake in terms of the flags.
@@ -106,16 +114,30 @@ func (f *outputFlags) output() (agent.Output, error) {
 	output := agent.Output{
 		Dir: f.outDir, Mode: mode, Group: f.group, Commands: f.commands, PIDFile: f.pidFile, Signal: f.signal,
 		HookTimeout: f.hookTimeout, HookRetries: new(f.retries), Serve: f.serve, ClientCAFile: f.clientCA,
+		Owner: f.owner, PasswordFile: f.passwordFile,
+	}
+	for _, source := range f.cas {
+		output.CAs = append(output.CAs, trust.Source(source))
+	}
+	for _, format := range f.formats {
+		output.Formats = append(output.Formats, agent.Format(strings.ToLower(format)))
 	}
 	switch {
 	case err != nil:
 		return output, fmt.Errorf("--out-mode %q %w", f.mode, err)
 	case f.outDir == "" && (f.group != "" || mode != 0o600):
 		return output, errors.New("--out-mode and --out-group need --out-dir")
+	case f.outDir == "" && (f.owner != "" || len(f.formats) > 0):
+		return output, errors.New("--out-owner and --out-format need --out-dir")
+	case slices.Contains(output.Formats, agent.PKCS12) != (f.passwordFile != ""):
+		return output, errors.New("--out-format pkcs12 and --out-password-file need each other")
 	case f.hookTimeout <= 0 || f.retries < 0:
 		return output, errors.New("--hook-timeout must be above zero, and --hook-retries at least zero")
 	case f.clientCA != "" && f.serve == "":
 		return output, errors.New("--client-ca-file needs --serve")
+	}
+	if _, err := deliver.UserID(f.owner); err != nil {
+		return output, fmt.Errorf("--out-owner: %w", err)
 	}
 	if _, err := deliver.GroupID(f.group); err != nil {
 		return output, fmt.Errorf("--out-group: %w", err)

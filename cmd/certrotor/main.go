@@ -100,6 +100,7 @@ Put each value of a repeatable flag on a line of its own.`,
 		newVersionCommand(),
 		newTrustCommand(&a),
 		newApproveCommand(&a),
+		newSignCommand(&a),
 		newHostsCommand(),
 		newSimulateCommand(),
 	)

@@ -19,12 +19,13 @@ import (
 type requestFlags struct {
 	certificateFlags
 	outputFlags
-	operator            operatorFlags
-	name, secret        string
-	spec                csr.Spec
-	usages, uris        []string
-	labels, annotations []string
-	template            csr.Template
+	operator                        operatorFlags
+	name, secret                    string
+	spec                            csr.Spec
+	usages, uris                    []string
+	labels, annotations             []string
+	secretLabels, secretAnnotations []string
+	template                        csr.Template
 }
 
 func newRequestCommand(a *app) *cobra.Command {
@@ -36,9 +37,9 @@ func newRequestCommand(a *app) *cobra.Command {
 		Example: `  # A client certificate for the API server, once
   certrotor request --signer kubernetes.io/kube-apiserver-client --common-name backup --cert-dir ./pki --once
 
-  # A serving certificate from your own signer, for as long as this runs
-  certrotor request --signer example.com/internal --usage "server auth" --dns db.example.com --ip 10.0.0.5 \
-    --out-dir /etc/db/tls --exec "systemctl reload db"`,
+  # A serving certificate and its CAs from certrotor sign, for as long as this runs
+  certrotor request --signer example.com/internal --usage "server auth" --dns db.example.com \
+    --out-dir /etc/db/tls --out-ca configmap:pki/internal-ca/ca.crt --out-owner db --exec "systemctl reload db"`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if f.secret != "" && !cmd.Flags().Changed("cert-dir") {
@@ -73,6 +74,8 @@ func (f *requestFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.spec.NamePrefix, "request-prefix", "", "`text` that starts the request object's name (default: certrotor- and the common name)")
 	flags.StringVar(&f.name, "name", "certificate", "keep the result as `NAME`-current.pem")
 	flags.StringVar(&f.secret, "secret", "", "keep the result in the Secret `NAMESPACE/NAME`, in place of --cert-dir; replicas can share it")
+	flags.StringSliceVar(&f.secretLabels, "secret-label", nil, "`KEY=VALUE` label for that Secret; repeatable")
+	flags.StringArrayVar(&f.secretAnnotations, "secret-annotation", nil, "`KEY=VALUE` annotation for that Secret; repeatable")
 	f.operator.register(flags)
 	f.certificateFlags.register(flags)
 	f.outputFlags.register(flags)
@@ -105,6 +108,12 @@ func (f *requestFlags) certificate() (c agent.Certificate, err error) {
 		return c, err
 	}
 	if c.Spec.Annotations, err = parsePairs("--annotation", f.annotations); err != nil {
+		return c, err
+	}
+	if c.SecretLabels, err = parsePairs("--secret-label", f.secretLabels); err != nil {
+		return c, err
+	}
+	if c.SecretAnnotations, err = parsePairs("--secret-annotation", f.secretAnnotations); err != nil {
 		return c, err
 	}
 	c.Output, err = f.output()

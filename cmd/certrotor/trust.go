@@ -28,7 +28,7 @@ func newTrustCommand(a *app) *cobra.Command {
 	var monitor monitorFlags
 	cmd := &cobra.Command{
 		Use:   "trust --from SOURCE... --to TARGET...",
-		Short: "Carry a CA bundle to files, other machines, webhooks, CRDs and APIServices",
+		Short: "Carry a CA bundle to files, other machines, ConfigMaps, Secrets, webhooks, CRDs and APIServices",
 		Long: `Merge the CAs of the sources, and keep them in every target. Repeat --from and
 --to for more than one. A source that is empty, damaged or missing keeps its
 last good CAs, and a private key never reaches a target.
@@ -42,6 +42,8 @@ Sources:
 Targets:
   file:PATH
   sftp://USER@HOST[:PORT]/PATH
+  configmap:NAMESPACE/NAME/KEY
+  secret:NAMESPACE/NAME/KEY
   mutatingwebhook:NAME
   validatingwebhook:NAME
   crd:NAME

@@ -49,11 +49,11 @@ groups:
       summary: "{{ $labels.instance }} cannot sync {{ or $labels.source $labels.target }}. Its log has the cause."
   # Pods that are gone leave no series, so this looks back for them.
   - alert: CertrotorApproverDown
-    expr: max(max_over_time(certrotor_approver_ready[7d])) * 0 unless max(certrotor_approver_ready) == 1
+    expr: max by (signer) (max_over_time(certrotor_approver_ready[7d])) * 0 unless max by (signer) (certrotor_approver_ready) == 1
     for: 10m
     labels: {severity: critical}
     annotations:
-      summary: No approver is ready, so no node gets a certificate. Check its pods, and their /readyz.
+      summary: No approver{{ with $labels.signer }} for {{ . }}{{ end }} is ready, so no node gets a certificate. Check its pods, and their /readyz.
   - alert: CertrotorApproverKeepsNodesWaiting
     expr: max by (reason) (certrotor_approver_waiting_requests) > 0
     for: 15m
@@ -67,6 +67,18 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: CSRs have been denied for an hour with the reason {{ $labels.reason }}. The approver's log has the nodes and the remedy.
+  - alert: CertrotorSignerCAFailing
+    expr: min by (signer) (certrotor_signer_ca_healthy) == 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: The signer {{ $labels.signer }} cannot read, renew or publish its CA. Its /readyz has the cause.
+  # A CA that the signer has made is replaced with half a year left.
+  - alert: CertrotorSignerCAExpiring
+    expr: max by (signer) (certrotor_signer_ca_expiry_timestamp_seconds > 0) - time() < 90 * 86400
+    labels: {severity: warning}
+    annotations:
+      summary: The CA of the signer {{ $labels.signer }} ends within 90 days.
   - alert: CertrotorHostCloned
     expr: max(certrotor_approver_cloned_hosts) > 0
     labels: {severity: critical}

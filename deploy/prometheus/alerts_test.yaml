@@ -134,3 +134,27 @@ tests:
     exp_alerts:
     - exp_labels: {instance: a, name: db, type: Writable, severity: warning}
       exp_annotations: {summary: The condition Writable of db on a does not hold. Run certrotor status there.}
+- name: a signer is down beside a ready approver, and its CA ends
+  interval: 1m
+  input_series:
+  - {series: certrotor_approver_ready, values: 1x30}
+  - {series: 'certrotor_approver_ready{signer="a.test/b"}', values: 0x30}
+  - {series: 'certrotor_signer_ca_healthy{signer="a.test/b"}', values: 0x30}
+  - {series: 'certrotor_signer_ca_expiry_timestamp_seconds{signer="a.test/b"}', values: 86400x30}
+  - {series: 'certrotor_signer_ca_expiry_timestamp_seconds{signer="a.test/c"}', values: 31536000x30}
+  alert_rule_test:
+  - eval_time: 20m
+    alertname: CertrotorApproverDown
+    exp_alerts:
+    - exp_labels: {signer: a.test/b, severity: critical}
+      exp_annotations: {summary: "No approver for a.test/b is ready, so no node gets a certificate. Check its pods, and their /readyz."}
+  - eval_time: 20m
+    alertname: CertrotorSignerCAFailing
+    exp_alerts:
+    - exp_labels: {signer: a.test/b, severity: warning}
+      exp_annotations: {summary: "The signer a.test/b cannot read, renew or publish its CA. Its /readyz has the cause."}
+  - eval_time: 20m
+    alertname: CertrotorSignerCAExpiring
+    exp_alerts:
+    - exp_labels: {signer: a.test/b, severity: warning}
+      exp_annotations: {summary: The CA of the signer a.test/b ends within 90 days.}

@@ -25,8 +25,14 @@
 {{- range $job.to }}
 {{- $args = append $args (print "--to=" .) }}
 {{- $target := splitn ":" 2 . }}
+{{- if has $target._0 (list "configmap" "secret") }}
+{{- $path := split "/" $target._1 }}
+{{- $rule := dict "apiGroups" (list "") "resources" (list (print $target._0 "s")) "resourceNames" (list $path._1) "verbs" (list "get" "list" "watch" "create" "patch") }}
+{{- $_ := set $rulesByNamespace $path._0 (append (dig $path._0 list $rulesByNamespace) $rule) }}
+{{- else }}
 {{- $resource := get $resources $target._0 }}
 {{- $clusterRules = append $clusterRules (dict "apiGroups" (initial $resource) "resources" (rest $resource) "resourceNames" (list $target._1) "verbs" (list "get" "list" "watch" "patch")) }}
+{{- end }}
 {{- end }}
 
 {{- include "certrotor.serviceAccount" (dict "root" $ "component" $component) }}

@@ -31,6 +31,9 @@ func TestKubeadm(t *testing.T) {
 	}{
 		{"the first look", theFirstLook},
 		{"adopt", adoptBothHosts},
+		{"a node that is left out returns by its host key", aLeftOutNodeReturns},
+		{"a stolen key is replaced", aStolenKeyIsReplaced},
+		{"a service gets a certificate", aServiceGetsACertificate},
 		{"traffic starts", startTraffic},
 		{"a failed renewal puts the files back", aFailedRenewalIsUndone},
 		{"an expired host recovers", anExpiredHostRecovers},
@@ -102,6 +105,37 @@ func adoptBothHosts(c *kubeadmCluster, cp, worker host) {
 	}
 	cp.run(`sed -i '/- kube-apiserver$/a\    - --kubelet-certificate-authority=/etc/kubernetes/pki/ca.crt' /etc/kubernetes/manifests/kube-apiserver.yaml`)
 	cp.await("pgrep -f '^kube-apiserver --kubelet-certificate-authority' && kubectl get --raw /readyz")
+}
+
+func aLeftOutNodeReturns(_ *kubeadmCluster, cp, worker host) {
+	cp.long("cd /root/release; helm upgrade certrotor ./deploy --namespace certrotor-system --reset-then-reuse-values --wait --set 'hostKeys.enabled=true,hostKeys.plainKubelets=cp-.*'")
+	cp.write("/root/worker-1.pub", []byte(worker.run("certrotor hosts key --host-key /root/host.key")))
+	worker.write("/root/hosts.kubeconfig", []byte(cp.await("certrotor hosts add worker-1 /root/worker-1.pub >/dev/null && certrotor hosts kubeconfig 2>/dev/null")))
+	worker.long("certrotor adopt --host-key /root/host.key --bootstrap-kubeconfig /root/hosts.kubeconfig; systemctl stop certrotor kubelet")
+	cp.contains(cp.exits(2, "certrotor rollover --timeout 2s"), "worker-1: ", "nothing is changed")
+	cp.contains(cp.long("kubectl label node worker-1 away=true; certrotor rollover --selector '!away'"), "the old one is retired", "were left out", "cross-signed")
+	worker.run("systemctl start certrotor kubelet")
+	worker.await("[[ $(cat /etc/kubernetes/pki/ca.crt) == '" + cp.run("cat /etc/kubernetes/pki/ca.crt") + "' ]]")
+	cp.long("certrotor fleet status --probe --issued-by /etc/kubernetes/pki/ca.crt --wait 3m")
+	works(cp, worker)
+}
+
+func aStolenKeyIsReplaced(c *kubeadmCluster, cp, worker host) {
+	old := cp.run(caKey)
+	c.measure(cp.t, func() {
+		cp.contains(cp.long("certrotor rollover --compromised --restart-pods"), "the old one is retired", "sa.key, and so every")
+	})
+	if cp.run(caKey) == old || cp.run(apiChain+" | grep -c BEGIN") != "1" {
+		cp.t.Error("the stolen CA is still there, or has signed the new one")
+	}
+	works(cp, worker)
+}
+
+func aServiceGetsACertificate(_ *kubeadmCluster, cp, worker host) {
+	cp.long("cd /root/release\n" + manual("signer", "Start the signer"))
+	worker.run("id postgres || useradd --system postgres\n" + manual("signer", "Ask for a certificate"))
+	worker.await(`cd /var/lib/certrotor/db; [[ $(stat --dereference --format '%U %a' tls.key) == 'postgres 600' ]] &&
+		openssl verify -CAfile ca.crt -verify_hostname worker-1.db.example.com tls.crt && certrotor status`)
 }
 
 func startTraffic(_ *kubeadmCluster, cp, worker host) {

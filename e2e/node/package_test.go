@@ -57,6 +57,20 @@ func TestPackages(t *testing.T) {
 		h.expect("journalctl", "/dev/other: Operation not permitted")
 	})
 
+	t.Run("files for another user", func(t *testing.T) {
+		h, pair := install(t, deb, "dpkg --install"), testpki.NewCA("ca").Leaf()
+		h.write("/etc/certrotor/pair.pem", pair.Cert, pair.Key)
+		h.write("/etc/certrotor/config.yaml", []byte("{tls-cert-file: /etc/certrotor/pair.pem, out-dir: /var/lib/certrotor/db, out-owner: nobody}"))
+		h.run("systemctl start certrotor")
+		h.expect("systemctl show --property StatusText certrotor", "CAP_CHOWN")
+		dropIn, _, _ := strings.Cut(manual("signer", "Ask for a certificate"), "cat >>")
+		h.run(dropIn + "systemctl daemon-reload; systemctl restart certrotor")
+		h.awaitReadyAgent()
+		// The agent cannot read the key back, and must not take that for damage.
+		h.keeps("readlink /var/lib/certrotor/db/..data", func() { h.run("systemctl restart certrotor"); h.awaitReadyAgent() })
+		h.expect("stat --dereference --format %U:%a /var/lib/certrotor/db/tls.key", "nobody:600")
+	})
+
 	t.Run("upgrade, remove and purge", func(t *testing.T) {
 		h := install(t, os.Getenv("RELEASE_DEB"), "dpkg --install")
 		h.run(`printf 'CERTROTOR_NODE_NAME=old-1\nCERTROTOR_ROTATE_SERVER_CERTIFICATES=false\n' >>/etc/default/certrotor; systemctl enable --now certrotor`)

@@ -22,11 +22,14 @@ import (
 	"github.com/certrotor/certrotor/transport"
 )
 
+var signer = certv1.KubeAPIServerClientSignerName
+
 func main() {
 	cluster := flag.String("cluster", "", "this cluster's name on the hub")
 	hub := flag.String("hub-kubeconfig", "", "credentials that may file a request on the hub")
 	local := flag.String("kubeconfig", "", "the credentials for this cluster; the default is the pod's")
 	namespace := flag.String("namespace", "default", "where to keep the Secret")
+	flag.StringVar(&signer, "signer", signer, "a signer whose CA the hub accepts for clients")
 	flag.Parse()
 	log.Fatal(run(context.Background(), *cluster, *hub, *local, *namespace))
 }
@@ -46,7 +49,7 @@ func run(ctx context.Context, cluster, hubKubeconfig, localKubeconfig, namespace
 	}
 	m, err := manager.New(manager.Config{
 		Spec: csr.Spec{
-			SignerName: certv1.KubeAPIServerClientSignerName, NamePrefix: cluster + "-",
+			SignerName: signer, Usages: []certv1.KeyUsage{certv1.UsageClientAuth}, NamePrefix: cluster + "-",
 			Labels: map[string]string{"example.com/cluster-name": cluster},
 		},
 		Template: &csr.Template{Subject: pkix.Name{CommonName: "cluster:" + cluster, Organization: []string{"managed-clusters"}}},

@@ -24,10 +24,13 @@ import (
 	"github.com/certrotor/certrotor/compat/certificate" // was "k8s.io/client-go/util/certificate"
 )
 
+var signer = certv1.KubeletServingSignerName
+
 func main() {
 	kubeconfig := flag.String("kubeconfig", "", "the credentials; the default is the pod's")
 	dir := flag.String("dir", "/var/lib/tunnel", "where to keep the certificate")
 	addr := flag.String("addr", "127.0.0.1:10263", "where to listen")
+	flag.StringVar(&signer, "signer", signer, "the signer to ask")
 	flag.Parse()
 	log.Fatal(run(context.Background(), *kubeconfig, *dir, *addr))
 }
@@ -47,7 +50,7 @@ func run(ctx context.Context, kubeconfig, dir, addr string) error {
 		return err
 	}
 	m, err := certificate.NewManager(&certificate.Config{
-		SignerName: certv1.KubeletServingSignerName, GetUsages: certificate.DefaultKubeletServingGetUsages, CertificateStore: files,
+		SignerName: signer, GetUsages: certificate.DefaultKubeletServingGetUsages, CertificateStore: files,
 		ClientsetFn: func(*tls.Certificate) (kubernetes.Interface, error) { return api, nil },
 		GetTemplate: func() *x509.CertificateRequest {
 			if found := services.GetStore().List(); len(found) > 0 {

@@ -4,6 +4,7 @@ package authority
 import (
 	"crypto"
 	"crypto/rand"
+	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"errors"
@@ -38,8 +39,17 @@ func Load(certFile, keyFile string) (CA, error) {
 	if err != nil {
 		return CA{}, err
 	}
+	ca, err := FromPair(pair)
+	if err != nil {
+		return CA{}, fmt.Errorf("%s: %w", certFile, err)
+	}
+	return ca, nil
+}
+
+// FromPair refuses a certificate that may not sign others.
+func FromPair(pair *tls.Certificate) (CA, error) {
 	if !pair.Leaf.IsCA || pair.Leaf.KeyUsage != 0 && pair.Leaf.KeyUsage&x509.KeyUsageCertSign == 0 {
-		return CA{}, fmt.Errorf("%s is not a CA that may sign certificates", certFile)
+		return CA{}, errors.New("it is not a CA that may sign certificates")
 	}
 	return CA{pair.Leaf, pair.PrivateKey.(crypto.Signer)}, nil
 }

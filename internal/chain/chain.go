@@ -99,20 +99,26 @@ func EndsIn(pair *tls.Certificate, cas []*x509.Certificate) bool {
 	})
 }
 
-// FirstToEnd returns the CA above leaf that expires first, or nil if cas has none.
+// Path returns cert, and then each issuer above it that cas has.
 // Of several certificates for one issuer, the one that lasts longest counts.
-func FirstToEnd(leaf *x509.Certificate, cas []*x509.Certificate) (first *x509.Certificate) {
-	for child, links := leaf, 0; links < longestPath && !isRoot(child); links++ {
+func Path(cert *x509.Certificate, cas []*x509.Certificate) []*x509.Certificate {
+	path := []*x509.Certificate{cert}
+	for child := cert; len(path) <= longestPath && !isRoot(child); path = append(path, child) {
 		issuers := slices.DeleteFunc(slices.Clone(cas), func(ca *x509.Certificate) bool { return !names(child, ca) })
 		if len(issuers) == 0 {
 			break
 		}
 		child = slices.MaxFunc(issuers, byEnd)
-		if first == nil || child.NotAfter.Before(first.NotAfter) {
-			first = child
-		}
 	}
-	return first
+	return path
+}
+
+// FirstToEnd returns the CA on leaf's [Path] that expires first, or nil if cas has none.
+func FirstToEnd(leaf *x509.Certificate, cas []*x509.Certificate) *x509.Certificate {
+	if above := Path(leaf, cas)[1:]; len(above) > 0 {
+		return slices.MinFunc(above, byEnd)
+	}
+	return nil
 }
 
 // Notice leaves time to replace a CA.

@@ -22,8 +22,8 @@ type Writer struct {
 	// Before, if set, runs ahead of each file operation, and its error becomes
 	// that operation's. Tests use it to fail each step of a write in turn.
 	Before func(operation string) error
-	// Group, if set, is the numeric group of new files.
-	Group *int
+	// Owner and Group, if set, are the numeric ones of new files.
+	Owner, Group *int
 	// Volatile skips the flushes, for files that need not survive a power cut.
 	Volatile bool
 	// NoFolderFlush leaves it to a later write in the same folder to make a new name durable.
@@ -59,6 +59,12 @@ func (w Writer) fill(file *os.File, data []byte, mode fs.FileMode) error {
 	}
 	if err := w.do("chmod", func() error { return setMode(file, mode) }); err != nil {
 		return err
+	}
+	// The owner comes after the mode, which only an owner may set.
+	if w.Owner != nil {
+		if err := w.do("chown", func() error { return file.Chown(*w.Owner, -1) }); err != nil {
+			return err
+		}
 	}
 	if err := w.do("write", func() error { _, err := file.Write(data); return err }); err != nil || w.Volatile {
 		return err

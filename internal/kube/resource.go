@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
@@ -143,6 +144,19 @@ func (r *Resource[T, L]) Patch(ctx context.Context, name string, kind types.Patc
 // UpdateApproval replaces the approval subresource, which only signing requests have.
 func (r *Resource[T, L]) UpdateApproval(ctx context.Context, name string, object T, options metav1.UpdateOptions) (T, error) {
 	return send(ctx, r.request(r.client.Put(), &options).Name(name).SubResource("approval").Body(object), r.kind.New())
+}
+
+// UpdateStatus replaces the status subresource.
+func (r *Resource[T, L]) UpdateStatus(ctx context.Context, object T, options metav1.UpdateOptions) (T, error) {
+	return send(ctx, r.request(r.client.Put(), &options).Name(object.GetName()).SubResource("status").Body(object), r.kind.New())
+}
+
+// Apply sets the fields that object has, in the name of a field manager, and creates the object if need be.
+// Unlike a create, it can be granted for one name. Without force, another manager's value is a conflict.
+func (r *Resource[T, L]) Apply(ctx context.Context, object T, manager string, force bool) (T, error) {
+	object.GetObjectKind().SetGroupVersionKind(r.kind.Resource.GroupVersion().WithKind(r.kind.Kind))
+	body, _ := json.Marshal(object)
+	return r.Patch(ctx, object.GetName(), types.ApplyPatchType, body, metav1.PatchOptions{FieldManager: manager, Force: &force})
 }
 
 // Evict asks for a pod's deletion within its disruption budget. The answer is 429 while that allows none.

@@ -11,12 +11,16 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	apivalidation "k8s.io/apimachinery/pkg/api/validation"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
 	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/certrotor/certrotor/internal/kube/listwatch"
@@ -45,6 +49,10 @@ type Config struct {
 	Name   string
 	// Keys encodes and decodes keys that are not plain ones. Give it the manager's Config.Keys.
 	Keys keys.Provider
+	// Labels and Annotations go on the Secret, beside those that others have set.
+	Labels, Annotations map[string]string
+	// CAs, if set, returns the PEM for ca.crt. While that is nil, the Secret keeps what it has.
+	CAs func() []byte
 }
 
 // A Store is a manager's Store. A write fails with [store.ErrConflict] unless
@@ -65,7 +73,16 @@ func New(config Config) (*Store, error) {
 	if len(validation.IsDNS1123Subdomain(config.Name)) > 0 {
 		return nil, fmt.Errorf("%q cannot be the name of a Secret; use lower-case letters, digits, dashes and dots", config.Name)
 	}
+	if err := CheckMetadata(config.Labels, config.Annotations); err != nil {
+		return nil, err
+	}
 	return &Store{config: config, busy: make(chan struct{}, 1)}, nil
+}
+
+// CheckMetadata reports the labels and annotations that the API server would refuse.
+func CheckMetadata(labels, annotations map[string]string) error {
+	path := field.NewPath("secret")
+	return append(metavalidation.ValidateLabels(labels, path.Child("labels")), apivalidation.ValidateAnnotations(annotations, path.Child("annotations"))...).ToAggregate()
 }
 
 func (s *Store) lock() (unlock func()) {
@@ -109,6 +126,38 @@ func (s *Store) SavePendingContext(ctx context.Context, pending *store.Pending) 
 	return s.write(ctx, func(next *corev1.Secret) error { return s.putPending(next.Data, pending) })
 }
 
+// Refresh writes the Secret if it lacks the labels, the annotations or the CAs of the Config, which every other write sets too.
+func (s *Store) Refresh(ctx context.Context) error {
+	unlock := s.lock()
+	seen := s.seen
+	unlock()
+	if seen == nil {
+		return fmt.Errorf("the Secret %s has not been written yet", s.config.Name)
+	}
+	next := seen.DeepCopy()
+	if s.decorate(next); maps.Equal(next.Labels, seen.Labels) && maps.Equal(next.Annotations, seen.Annotations) && maps.EqualFunc(next.Data, seen.Data, bytes.Equal) {
+		return nil
+	}
+	return s.write(ctx, func(*corev1.Secret) error { return nil })
+}
+
+func (s *Store) decorate(next *corev1.Secret) {
+	if next.Data == nil {
+		next.Data = data{corev1.TLSCertKey: {}, corev1.TLSPrivateKeyKey: {}} // The type requires both.
+	}
+	for key, value := range s.config.Labels {
+		metav1.SetMetaDataLabel(&next.ObjectMeta, key, value)
+	}
+	for key, value := range s.config.Annotations {
+		metav1.SetMetaDataAnnotation(&next.ObjectMeta, key, value)
+	}
+	if s.config.CAs != nil {
+		if cas := s.config.CAs(); cas != nil {
+			next.Data["ca.crt"] = cas
+		}
+	}
+}
+
 // Load is [Store.LoadContext] without a context.
 func (s *Store) Load() (store.State, error) { return s.LoadContext(context.Background()) }
 
@@ -123,9 +172,7 @@ func (s *Store) SavePending(pending *store.Pending) error {
 func (s *Store) write(ctx context.Context, edit func(*corev1.Secret) error) error {
 	defer s.lock()()
 	next := cmp.Or(s.seen.DeepCopy(), &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: s.config.Name}, Type: corev1.SecretTypeTLS})
-	if next.Data == nil {
-		next.Data = data{corev1.TLSCertKey: {}, corev1.TLSPrivateKeyKey: {}} // The type requires both.
-	}
+	s.decorate(next)
 	err := edit(next)
 	if err == nil && s.seen == nil {
 		next, err = s.config.Client.Create(ctx, next, metav1.CreateOptions{})

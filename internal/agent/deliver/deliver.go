@@ -4,26 +4,20 @@ package deliver
 
 import (
 	"bytes"
-	"cmp"
 	"context"
-	"crypto/sha256"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"os"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/certrotor/certrotor/health"
-	"github.com/certrotor/certrotor/internal/chain"
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/latest"
-	"github.com/certrotor/certrotor/internal/names"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
 	"github.com/certrotor/certrotor/internal/wallclock"
@@ -33,6 +27,13 @@ import (
 // A Source is a manager, or a key pair from files.
 type Source interface {
 	Current() *tls.Certificate
+	Changed() <-chan struct{}
+}
+
+// A CASource is a trust.Syncer.
+type CASource interface {
+	// Bundle is nil until it has been read.
+	Bundle() []byte
 	Changed() <-chan struct{}
 }
 
@@ -46,10 +47,17 @@ type Config struct {
 	// Keys decodes a key in CertFile that is not a plain one.
 	Keys keys.Provider
 
-	// Dir, if set, gets tls.crt and tls.key with this Mode and, if set, this numeric Group.
-	Dir   string
-	Mode  fs.FileMode
-	Group *int
+	// Dir, if set, gets the files of [Config.Names]. Those with a key have this Mode. Owner and Group are numeric.
+	Dir          string
+	Mode         fs.FileMode
+	Owner, Group *int
+	// CAs, if set, go with the certificate. Until it has read them, those in Dir stay.
+	CAs CASource
+	// Combined asks for key and chain in one file, and a PasswordFile for PKCS #12.
+	Combined     bool
+	PasswordFile string
+	// Refresh, if set, brings a further copy up to date. It is called again and again.
+	Refresh func(context.Context) error
 
 	Hooks []Hook
 	// Timeout limits each try of a hook, and Retries the tries after the first.
@@ -65,15 +73,15 @@ type Config struct {
 type Delivery struct {
 	config Config
 	lock   *disk.Lock
-	// written is the pair in the files.
-	written  latest.Value[tls.Certificate]
+	// written is what the files have.
+	written  latest.Value[content]
 	writeErr latest.Value[error]
 	hooked   latest.Value[hookResult]
 	changed  latest.Signal
 }
 
 type hookResult struct {
-	pair     *tls.Certificate
+	content  *content
 	err      error
 	retrying bool
 }
@@ -84,6 +92,9 @@ func New(config Config) (*Delivery, error) {
 	d.lock = disk.NewLock(d.in(lockName))
 	if config.Dir == "" {
 		return d, nil
+	}
+	if _, err := d.gather(nil); err != nil {
+		return nil, err
 	}
 	if err := d.prepareDir(); err != nil {
 		return nil, err
@@ -110,11 +121,14 @@ func (d *Delivery) keepWritten(ctx context.Context) {
 	var backoff retry.Counter
 	var fault retry.Fault
 	for ctx.Err() == nil {
-		changed := d.config.Source.Changed()
-		// Dir is looked at again and again, in case something empties it.
+		changed, casChanged := d.config.Source.Changed(), (<-chan struct{})(nil)
+		if d.config.CAs != nil {
+			casChanged = d.config.CAs.Changed()
+		}
+		// The files are looked at again and again, in case something empties their folder.
 		wait := wallclock.FilePoll
-		if pair := d.config.Source.Current(); pair != nil && (pair != d.written.Load() || d.config.Dir != "") {
-			if err := d.write(pair); err != nil {
+		if pair := d.config.Source.Current(); pair != nil && (!d.isWritten(pair) || d.config.Dir != "" || d.config.Refresh != nil) {
+			if err := d.write(ctx, pair); err != nil && ctx.Err() == nil {
 				if fault.Set(err) {
 					d.config.Logger.Error("cannot deliver the certificate; retrying", "error", err)
 				}
@@ -123,45 +137,84 @@ func (d *Delivery) keepWritten(ctx context.Context) {
 			} else {
 				backoff, fault = retry.Counter{}, retry.Fault{}
 				d.writeErr.Store(nil)
-				d.written.Store(pair)
 			}
 			d.changed.Send()
 		}
 		select {
 		case <-ctx.Done():
 		case <-changed:
+		case <-casChanged:
 		case <-time.After(wait):
 		}
 	}
 }
 
-func (d *Delivery) write(pair *tls.Certificate) error {
+func (d *Delivery) sourceCAs() []byte {
+	if d.config.CAs == nil {
+		return nil
+	}
+	return d.config.CAs.Bundle()
+}
+
+func (d *Delivery) isWritten(pair *tls.Certificate) bool {
+	written, cas := d.written.Load(), d.sourceCAs()
+	return written != nil && written.pair == pair && (cas == nil || bytes.Equal(cas, written.cas))
+}
+
+// gather leaves the CAs out if they are not known yet.
+func (d *Delivery) gather(pair *tls.Certificate) (c *content, err error) {
+	c = &content{pair: pair, cas: d.sourceCAs()}
+	if d.config.CAs != nil && c.cas == nil && d.config.Dir != "" {
+		c.cas = d.storedCAs()
+	}
+	if d.config.PasswordFile != "" {
+		c.password, err = readPassword(d.config.PasswordFile)
+	}
+	return c, err
+}
+
+// write does nothing before the first CAs, which the source's own conditions tell of.
+func (d *Delivery) write(ctx context.Context, pair *tls.Certificate) error {
+	c, err := d.writeFiles(pair)
+	if err == nil && c != nil && d.config.Refresh != nil {
+		err = d.config.Refresh(ctx)
+	}
+	if err == nil && c != nil && !c.equal(d.written.Load()) {
+		d.written.Store(c)
+	}
+	return err
+}
+
+func (d *Delivery) writeFiles(pair *tls.Certificate) (*content, error) {
 	defer disk.IfHanging(func(err error) {
 		d.config.Logger.Error("cannot deliver the certificate", "error", err)
 		d.writeErr.Store(&err)
 		d.changed.Send()
 	})()
+	c, err := d.gather(pair)
 	switch {
+	case err != nil || d.config.CAs != nil && c.cas == nil:
+		return nil, err
 	case d.config.Dir != "":
-		return d.writeDir(pair)
+		return c, d.writeDir(c)
 	case d.config.CertFile == "":
-		return nil
+		return c, nil
 	}
 	// A manager serves a certificate that its store has refused so far.
 	stored, err := pemfile.LoadWith(d.config.Keys, d.config.CertFile)
 	if err == nil && (!slices.ContainsFunc(stored.Certificates, pair.Leaf.Equal) || len(stored.Certificates) < len(pair.Certificate)) {
-		return fmt.Errorf("%s does not hold it yet", d.config.CertFile)
+		err = fmt.Errorf("%s does not hold it yet", d.config.CertFile)
 	}
-	return err
+	return c, err
 }
 
 // Conditions say whether the files hold the current certificate, and whether its hooks have run.
 func (d *Delivery) Conditions() health.Conditions {
-	pair := d.config.Source.Current()
+	isWritten := d.isWritten(d.config.Source.Current())
 	delivered := health.Check(health.Delivered, health.Readiness, "", nil)
 	if err := d.writeErr.Load(); err != nil {
 		delivered = health.Check(health.Delivered, health.Readiness, "WriteFailed", *err)
-	} else if pair == nil || pair != d.written.Load() {
+	} else if !isWritten {
 		delivered = health.Await(health.Delivered, health.Readiness, "Writing", errors.New("the certificate is not in its files yet"))
 	}
 	// Until both are done, programs have the older certificate, which a gate must know.
@@ -169,7 +222,7 @@ func (d *Delivery) Conditions() health.Conditions {
 		return health.Conditions{delivered}
 	}
 	hooks := health.Await(health.HooksRun, health.Completion, "Running", errors.New("a hook has not succeeded yet"))
-	if result := d.hooked.Load(); result != nil && result.pair == pair {
+	if result := d.hooked.Load(); result != nil && isWritten && result.content == d.written.Load() {
 		hooks = health.Check(health.HooksRun, health.Completion, "HookFailed", result.err)
 		hooks.Final = result.err != nil && !result.retrying
 		if failed, ok := errors.AsType[commandError](result.err); ok {
@@ -182,196 +235,3 @@ func (d *Delivery) Conditions() health.Conditions {
 
 // Changed returns a channel that is closed when the conditions may next have changed, but for a new certificate.
 func (d *Delivery) Changed() <-chan struct{} { return d.changed.Changed() }
-
-// A Hook tells a program of a new certificate.
-type Hook struct {
-	Name string
-	// Detail is never shown. A hook with another one has not run yet.
-	Detail string
-	// Run gets the facts as environment variables, and returns when ctx ends.
-	Run func(ctx context.Context, facts []string) error
-}
-
-// errNotRunning is no failure: a program that starts later reads the new files.
-var errNotRunning = errors.New("the program is not running")
-
-func (d *Delivery) keepHooked(ctx context.Context) {
-	for ctx.Err() == nil {
-		changed := d.written.Changed()
-		if pair := d.written.Load(); pair != nil {
-			d.setHooked(hookResult{pair: pair, err: d.runHooks(ctx, pair, changed)})
-		}
-		latest.Await(ctx, changed)
-	}
-}
-
-func (d *Delivery) setHooked(result hookResult) {
-	d.hooked.Store(&result)
-	d.changed.Send()
-}
-
-// runHooks stops at a hook that fails, because a later one may build on it.
-// It leaves out those that the marker records as done for this pair.
-func (d *Delivery) runHooks(ctx context.Context, pair *tls.Certificate, superseded <-chan struct{}) error {
-	hooks, facts := d.config.Hooks, d.facts(pair)
-	marks := progressMarks(hooks, facts, pair.Certificate[1:])
-	done, _ := os.ReadFile(d.config.Marker)
-	for i := slices.Index(marks, string(done)) + 1; i < len(hooks); i++ {
-		if err := d.retryHook(ctx, hooks[i], pair, facts, superseded); err != nil {
-			return err
-		}
-		if d.config.Marker != "" {
-			// Without the marker, the hook runs once more at the next start.
-			_ = disk.Writer{Volatile: true}.WriteFile(d.config.Marker, []byte(marks[i]), 0o600)
-		}
-	}
-	return nil
-}
-
-// progressMarks returns, for each hook, a hash of the facts, the intermediates and all hooks up to that one.
-func progressMarks(hooks []Hook, facts []string, intermediates [][]byte) (marks []string) {
-	work := append(fmt.Appendf(nil, "%q", facts), slices.Concat(intermediates...)...)
-	for _, hook := range hooks {
-		work = fmt.Appendf(work, " %q %q", hook.Name, hook.Detail)
-		marks = append(marks, fmt.Sprintf("%x", sha256.Sum256(work)))
-	}
-	return marks
-}
-
-func (d *Delivery) retryHook(ctx context.Context, hook Hook, pair *tls.Certificate, facts []string, superseded <-chan struct{}) error {
-	var backoff retry.Counter
-	for {
-		err := d.runHook(ctx, hook, facts)
-		if err == nil || ctx.Err() != nil {
-			return err
-		}
-		if backoff.Failures() == d.config.Retries {
-			d.config.Logger.Error("giving the hooks up until the next certificate or start")
-			return err
-		}
-		d.setHooked(hookResult{pair, err, true})
-		select {
-		case <-time.After(backoff.Fail()):
-		case <-superseded:
-			return err
-		case <-ctx.Done():
-			return err
-		}
-	}
-}
-
-func (d *Delivery) runHook(ctx context.Context, hook Hook, facts []string) error {
-	tryCtx, cancel := context.WithTimeoutCause(ctx, d.config.Timeout, fmt.Errorf("it did not finish in %v", d.config.Timeout))
-	defer cancel()
-	err, log := hook.Run(tryCtx, facts), d.config.Logger.With("hook", hook.Name)
-	switch {
-	case errors.Is(err, errNotRunning):
-		log.Info("no process to signal", "why", err)
-		return nil
-	case err == nil:
-		log.Info("ran the hook")
-		return nil
-	case ctx.Err() == nil:
-		log.Warn("the hook failed", "error", err)
-	}
-	return fmt.Errorf("the hook %q: %w", hook.Name, err)
-}
-
-// Command runs line, as it is, in the system's shell. Logs give its name, because the line may hold a secret.
-func Command(name, line string) Hook {
-	return Hook{Name: name, Detail: line, Run: func(ctx context.Context, facts []string) error {
-		cmd := shell(ctx, line)
-		cmd.Env = append(os.Environ(), facts...)
-		// Without a capture, the output goes to the null device.
-		output, err := newCapture()
-		if err != nil {
-			return causeOf(ctx, cmd.Run())
-		}
-		defer output.close()
-		cmd.Stdout, cmd.Stderr = output.sink, output.sink
-		if err = causeOf(ctx, cmd.Run()); err == nil {
-			return nil
-		}
-		if text := quotable(output.read()); len(text) > 0 {
-			return commandError{err, string(text)}
-		}
-		return err
-	}}
-}
-
-type commandError struct {
-	error
-	output string
-}
-
-func (e commandError) Error() string { return e.error.Error() + ": " + e.output }
-
-// causeOf blames a failure on the end of ctx, if that has come.
-func causeOf(ctx context.Context, err error) error {
-	if err == nil {
-		return nil
-	}
-	return cmp.Or(context.Cause(ctx), err)
-}
-
-// A capture takes a command's output.
-type capture struct {
-	// sink stays writable for a daemon that inherits it, also after close and after the agent's exit.
-	sink *os.File
-	// read returns the start of the output. Call it once, after the command has ended.
-	read  func() []byte
-	close func()
-}
-
-const (
-	// quoted is how many bytes of output an error can have.
-	quoted = 1024
-	// captured is more, so that keyLike knows a key that starts just before the limit.
-	captured = quoted + 128
-)
-
-// keyLike matches the start of a key in PEM, in bare base64 or hexadecimal, as OpenSSL prints one, and in DER.
-var keyLike = regexp.MustCompile(`-----BEGIN|[A-Za-z0-9+/]{60}|([0-9a-f]{2}:){15}|[\x00-\x06]`)
-
-// quotable returns the start of output, up to anything that may be a key.
-func quotable(output []byte) []byte {
-	if found := keyLike.FindIndex(output); found != nil {
-		output = output[:found[0]]
-	}
-	return bytes.TrimSpace(output[:min(len(output), quoted)])
-}
-
-// facts are the environment variables that a hook gets.
-func (d *Delivery) facts(pair *tls.Certificate) []string {
-	certFile, keyFile := d.config.CertFile, d.config.KeyFile
-	if d.config.Dir != "" {
-		certFile, keyFile = d.in(CertName), d.in(KeyName)
-	}
-	leaf := chain.Leaf(pair)
-	subject, all := leaf.Subject.String(), names.Of(leaf).Alternative()
-	fitting := all[:countFitting(all)]
-	// An environment cannot hold the NUL that a certificate's names can.
-	text := strings.NewReplacer("\x00", "?").Replace
-	facts := []string{
-		"CERT_NAME=" + d.config.Name, "CERT_FILE=" + certFile, "CERT_KEY_FILE=" + keyFile,
-		"CERT_SUBJECT=" + text(subject[:min(len(subject), longestVariable)]), "CERT_NAMES=" + text(strings.Join(fitting, ",")),
-		"CERT_SERIAL=" + leaf.SerialNumber.Text(16), fmt.Sprintf("CERT_SHA256=%x", sha256.Sum256(leaf.Raw)),
-		"CERT_NOT_AFTER=" + leaf.NotAfter.UTC().Format(time.RFC3339),
-	}
-	if omitted := len(all) - len(fitting); omitted > 0 {
-		facts = append(facts, fmt.Sprint("CERT_NAMES_OMITTED=", omitted))
-	}
-	return facts
-}
-
-// countFitting returns how many of the names fit in one variable.
-func countFitting(names []string) int {
-	length := -1
-	for i, name := range names {
-		length += len(",") + len(name)
-		if length > longestVariable {
-			return i
-		}
-	}
-	return len(names)
-}

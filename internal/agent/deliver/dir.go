@@ -1,15 +1,15 @@
 package deliver
 
 import (
-	"bytes"
 	"cmp"
 	"crypto"
 	"crypto/rand"
 	"crypto/sha256"
-	"crypto/tls"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"os/user"
 	"path/filepath"
@@ -23,14 +23,14 @@ import (
 	"github.com/certrotor/certrotor/internal/pemfile"
 )
 
-// The folder is laid out as a mounted Secret is: both names are links through
+// The folder is laid out as a mounted Secret is: each name is a link through
 // dataLink, so one rename switches them together.
 const (
-	CertName, KeyName = "tls.crt", "tls.key"
-	dataLink          = "..data"
-	lockName          = ".certrotor.lock"
-	recordName        = ".certrotor.written"
-	versionPrefix     = "..certrotor-"
+	dataLink      = "..data"
+	lockName      = ".certrotor.lock"
+	recordName    = ".certrotor.written"
+	manifestName  = ".certrotor.manifest"
+	versionPrefix = "..certrotor-"
 )
 
 func (d *Delivery) in(names ...string) string {
@@ -54,33 +54,105 @@ func (d *Delivery) prepareDir(coming ...[]byte) error {
 	return nil
 }
 
-func (d *Delivery) writeDir(pair *tls.Certificate) error {
-	key, err := pemfile.EncodeKey(pair.PrivateKey)
+// A manifest stands beside the files. It shows that they are current, though some differ at each encoding, or cannot be read back.
+type manifest struct {
+	// Content and Files are digests.
+	Content string            `json:"content"`
+	Files   map[string]string `json:"files"`
+}
+
+func (d *Delivery) readManifest() (m manifest) {
+	path := d.in(dataLink, manifestName)
+	if !disk.HasSymlinks {
+		path = d.in(manifestName)
+	}
+	data, _ := pemfile.ReadFile(path)
+	_ = json.Unmarshal(data, &m)
+	return m
+}
+
+func (d *Delivery) modeOf(name string) fs.FileMode {
+	if hasKey(name) {
+		return d.config.Mode
+	}
+	return 0o644
+}
+
+// storedCAs returns the ca.crt of an earlier run, or nil.
+func (d *Delivery) storedCAs() []byte {
+	if data, err := pemfile.ReadFile(d.in(CAName)); err == nil && digest(data) == d.readManifest().Files[CAName] {
+		return data
+	}
+	return nil
+}
+
+func (d *Delivery) holds(contentDigest string) bool {
+	m, names := d.readManifest(), d.config.Names()
+	return m.Content == contentDigest && len(m.Files) == len(names) && !slices.ContainsFunc(names, func(name string) bool {
+		data, readErr := pemfile.ReadFile(d.in(name))
+		info, err := os.Stat(d.in(name))
+		isGivenAway := d.config.Owner != nil && errors.Is(readErr, fs.ErrPermission) && m.Files[name] != ""
+		return err != nil || !isGivenAway && digest(data) != m.Files[name] || !hasAccess(info, d.modeOf(name), d.config.Owner, d.config.Group)
+	})
+}
+
+func (d *Delivery) writeDir(c *content) error {
+	key, err := pemfile.EncodeKey(c.pair.PrivateKey)
 	if err != nil {
 		return err
 	}
-	chain := pemfile.EncodeCertificates(pair.Certificate...)
-	if d.holds(CertName, chain) && d.holds(KeyName, key) {
+	m, files := manifest{c.digest(key), map[string]string{}}, map[string][]byte{}
+	if d.holds(m.Content) {
 		return nil
 	}
-	if err := d.prepareDir(chain, key); err != nil {
+	for _, name := range d.config.Names() {
+		if files[name], err = c.encode(name, key); err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+		m.Files[name] = digest(files[name])
+	}
+	if err := d.prepareDir(slices.Collect(maps.Values(files))...); err != nil {
 		return err
 	}
 	if d.config.Marker != "" {
 		// Whatever the hooks did, they did with other files.
 		_ = disk.Writer{}.Remove(d.config.Marker)
 	}
-	writeBoth := func(version string) error {
-		writer := disk.Writer{Group: d.config.Group}
-		if err := writer.WriteFile(d.in(version, KeyName), key, d.config.Mode); err != nil {
-			return err
+	defer d.removeUnwanted(d.readManifest())
+	fill := func(version string) error {
+		for _, name := range d.config.Names() {
+			if err := d.writeFile(version, name, files[name], false); err != nil {
+				return err
+			}
 		}
-		return writer.WriteFile(d.in(version, CertName), chain, d.config.Mode)
+		data, _ := json.Marshal(m)
+		return disk.Writer{}.WriteFile(d.in(version, manifestName), data, 0o600)
 	}
 	if !disk.HasSymlinks {
-		return writeBoth("")
+		return fill("")
 	}
-	return d.switchVersion(versionPrefix+rand.Text()[:10]+"-"+digest(key), writeBoth)
+	return d.switchVersion(versionPrefix+rand.Text()[:10]+"-"+digest(key), fill)
+}
+
+func (d *Delivery) writeFile(version, name string, data []byte, volatile bool) error {
+	err := disk.Writer{Owner: d.config.Owner, Group: d.config.Group, Volatile: volatile}.WriteFile(d.in(version, name), data, d.modeOf(name))
+	if failed, ok := errors.AsType[*fs.PathError](err); ok && failed.Op == "chown" && d.config.Owner != nil {
+		return fmt.Errorf("%w; giving files to an owner takes root, or CAP_CHOWN as in docs/signer.md", err)
+	}
+	return err
+}
+
+// removeUnwanted removes the files of an earlier configuration, once they are no part of the present version.
+func (d *Delivery) removeUnwanted(earlier manifest) {
+	now := d.readManifest()
+	for _, name := range allNames() {
+		if earlier.Files[name] == "" || now.Files[name] != "" {
+			continue
+		}
+		if data, err := pemfile.ReadFile(d.in(name)); errors.Is(err, fs.ErrNotExist) || digest(data) == earlier.Files[name] {
+			_ = os.Remove(d.in(name))
+		}
+	}
 }
 
 func (d *Delivery) switchVersion(version string, fill func(version string) error) error {
@@ -93,7 +165,11 @@ func (d *Delivery) switchVersion(version string, fill func(version string) error
 	if err := fill(version); err != nil {
 		return err
 	}
-	for _, link := range [][2]string{{dataLink, version}, {KeyName, filepath.Join(dataLink, KeyName)}, {CertName, filepath.Join(dataLink, CertName)}} {
+	links := [][2]string{{dataLink, version}}
+	for _, name := range d.config.Names() {
+		links = append(links, [2]string{name, filepath.Join(dataLink, name)})
+	}
+	for _, link := range links {
 		if target, _ := os.Readlink(d.in(link[0])); target != link[1] {
 			if err := (disk.Writer{}).Symlink(link[1], d.in(link[0])); err != nil {
 				return err
@@ -101,7 +177,7 @@ func (d *Delivery) switchVersion(version string, fill func(version string) error
 		}
 	}
 	d.retire(previous)
-	d.config.Logger.Info("wrote "+CertName+" and "+KeyName, "folder", d.config.Dir)
+	d.config.Logger.Info("wrote the files", "folder", d.config.Dir)
 	return nil
 }
 
@@ -111,10 +187,10 @@ func (d *Delivery) retire(version string) {
 	if version == "" {
 		return
 	}
-	for _, name := range []string{KeyName, CertName} {
+	for _, name := range d.config.Names() {
 		data, err := os.ReadFile(d.in(version, name))
 		if err == nil {
-			err = disk.Writer{Group: d.config.Group, Volatile: true}.WriteFile(d.in(version, name), data, d.config.Mode)
+			err = d.writeFile(version, name, data, true)
 		}
 		if err != nil {
 			_ = os.Remove(d.in(version, name))
@@ -125,7 +201,7 @@ func (d *Delivery) retire(version string) {
 // removeLeftovers finishes the work of a writer that was killed.
 func (d *Delivery) removeLeftovers() {
 	d.removeVersionsBut("")
-	for _, name := range []string{dataLink, CertName, KeyName, recordName} {
+	for _, name := range append(allNames(), dataLink, recordName, manifestName) {
 		disk.RemoveLeftovers(d.in(name))
 	}
 }
@@ -142,18 +218,14 @@ func (d *Delivery) removeVersionsBut(previous string) {
 
 // removeVersion leaves the folder if something else has put a file in it.
 func (d *Delivery) removeVersion(version string) {
-	if !d.hasForeignKey(version) {
-		_ = os.Remove(d.in(version, KeyName))
+	ours := append(allNames(), manifestName)
+	for _, name := range ours {
+		if name != KeyName || !d.hasForeignKey(version) {
+			_ = os.Remove(d.in(version, name))
+		}
 	}
-	_ = os.Remove(d.in(version, CertName))
-	disk.RemoveLeftoversIn(d.in(version), func(intended string) bool { return intended == KeyName || intended == CertName })
+	disk.RemoveLeftoversIn(d.in(version), func(intended string) bool { return slices.Contains(ours, intended) })
 	_ = os.Remove(d.in(version))
-}
-
-func (d *Delivery) holds(name string, want []byte) bool {
-	data, _ := pemfile.ReadFile(d.in(name))
-	info, err := os.Stat(d.in(name))
-	return err == nil && bytes.Equal(data, want) && hasAccess(info, d.config.Mode, d.config.Group)
 }
 
 // versionName matches a version's folder. It ends in the digest of its key, unless an earlier release made it.
@@ -174,7 +246,7 @@ func (d *Delivery) refuseForeign() error {
 }
 
 func (d *Delivery) foreignAmongLinks() string {
-	for _, name := range []string{CertName, KeyName} {
+	for _, name := range d.config.Names() {
 		if target, err := os.Readlink(d.in(name)); !errors.Is(err, fs.ErrNotExist) && target != filepath.Join(dataLink, name) {
 			return d.in(name)
 		}
@@ -207,7 +279,7 @@ func (d *Delivery) foreignAmongCopies() string {
 	if _, lockErr := os.Stat(d.in(lockName)); errors.Is(err, fs.ErrNotExist) && lockErr == nil {
 		return "" // An earlier release kept this folder, and no record.
 	}
-	for _, name := range []string{CertName, KeyName} {
+	for _, name := range d.config.Names() {
 		if data, err := pemfile.ReadFile(d.in(name)); !errors.Is(err, fs.ErrNotExist) && (err != nil || !strings.Contains(string(record), digest(data))) {
 			return d.in(name)
 		}
@@ -218,7 +290,7 @@ func (d *Delivery) foreignAmongCopies() string {
 // record claims the present files and the coming ones, since a kill can leave either.
 func (d *Delivery) record(coming ...[]byte) error {
 	var digests []byte
-	for _, name := range []string{CertName, KeyName} {
+	for _, name := range d.config.Names() {
 		if data, err := pemfile.ReadFile(d.in(name)); err == nil {
 			coming = append(coming, data)
 		}
@@ -234,15 +306,30 @@ func GroupID(name string) (*int, error) {
 	if name == "" {
 		return nil, nil
 	}
-	if runtime.GOOS == "windows" {
-		return nil, errors.New("files have no group on Windows; set the folder's ACL, and use the mode 0644")
-	}
 	if group, err := user.LookupGroup(name); err == nil {
 		name = group.Gid
 	}
-	id, err := strconv.ParseUint(name, 10, 31)
+	return parseID("group", name)
+}
+
+// UserID is [GroupID] for a [Config.Owner].
+func UserID(name string) (*int, error) {
+	if name == "" {
+		return nil, nil
+	}
+	if owner, err := user.Lookup(name); err == nil {
+		name = owner.Uid
+	}
+	return parseID("user", name)
+}
+
+func parseID(kind, text string) (*int, error) {
+	if runtime.GOOS == "windows" {
+		return nil, fmt.Errorf("files cannot be given to a %s on Windows; set the folder's ACL, and use the mode 0644", kind)
+	}
+	id, err := strconv.ParseUint(text, 10, 31)
 	if err != nil {
-		return nil, fmt.Errorf("there is no group %q; give its name or number", name)
+		return nil, fmt.Errorf("there is no %s %q; give its name or number", kind, text)
 	}
 	return new(int(id)), nil
 }

@@ -66,7 +66,7 @@ func newCapture() (capture, error) {
 	}, nil
 }
 
-func hasAccess(info fs.FileInfo, mode fs.FileMode, group *int) bool {
+func hasAccess(info fs.FileInfo, mode fs.FileMode, owner, group *int) bool {
 	stat, ok := info.Sys().(*syscall.Stat_t)
-	return info.Mode().Perm() == mode && (group == nil || ok && int(stat.Gid) == *group)
+	return info.Mode().Perm() == mode && (owner == nil || ok && int(stat.Uid) == *owner) && (group == nil || ok && int(stat.Gid) == *group)
 }

@@ -53,4 +53,4 @@ func Signal(_, _ string) (Hook, error) {
 }
 
 // hasAccess cannot see the ACL that stands for the mode.
-func hasAccess(fs.FileInfo, fs.FileMode, *int) bool { return true }
+func hasAccess(fs.FileInfo, fs.FileMode, *int, *int) bool { return true }

@@ -86,6 +86,27 @@ func TestNodesThatFallSilentStopTheRun(t *testing.T) {
 	})
 }
 
+func TestANodeThatConfirmsLateStillCounts(t *testing.T) {
+	onSite(t, 3, func(s *site) {
+		for _, h := range s.hosts {
+			h.stop()
+		}
+		plan, late := testpki.Must(fleet.NewPlan(testpki.Must(s.view.Nodes()), nil, time.Now())), 0
+		_, err := s.view.Renew(s.Context(), plan, fleet.RolloutLimits{Rate: 1, Timeout: time.Minute}, func(r fleet.Result) {
+			if r.Late {
+				late++
+			} else if r.Outcome == fleet.Unconfirmed {
+				for _, h := range s.hosts {
+					h.boot()
+				}
+			}
+		})
+		if err != nil || late != 1 {
+			s.Errorf("%d nodes confirmed late, and the run ended with %v", late, err)
+		}
+	})
+}
+
 func TestAnInterruptedRunCarriesOnAtItsRate(t *testing.T) {
 	onSite(t, 8, func(s *site) {
 		ctx, cancel := context.WithTimeout(s.Context(), 3500*time.Millisecond)

@@ -68,6 +68,11 @@ func IsDecided(request *certv1.CertificateSigningRequest) bool {
 	})
 }
 
+// AwaitsSigner reports whether a request is approved, and has no certificate or failure yet.
+func AwaitsSigner(request *certv1.CertificateSigningRequest) bool {
+	return Condition(request, certv1.CertificateApproved) != nil && Condition(request, certv1.CertificateFailed) == nil && len(request.Status.Certificate) == 0
+}
+
 // Usages returns the X.509 form of the usages that it knows, and an error for one that it does not.
 func Usages(usages []certv1.KeyUsage) (key x509.KeyUsage, extended []x509.ExtKeyUsage, err error) {
 	keyUsages := map[certv1.KeyUsage]x509.KeyUsage{

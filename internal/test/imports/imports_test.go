@@ -39,8 +39,8 @@ func TestHeavyDependenciesStayInTheirPackages(t *testing.T) {
 		`github.com/prometheus`:                   programs + `|\./(metrics|agent)`,
 		`github.com/spf13/cobra`:                  programs,
 		`github.com/google/go-tpm`:                programs + `|\./(keys/tpm|internal/agent/inspect)`,
-		`github.com/pkg/sftp`:                     programs + `|\./(trust|agent|metrics|internal/agent|internal/cluster)`,
-		`golang.org/x/crypto/ssh`:                 programs + `|\./(trust|agent|internal/agent|hostkey|node|approver|metrics|internal/(cluster|pin))`,
+		`github.com/pkg/sftp`:                     programs + `|\./(trust|agent|signer|metrics|internal/agent|internal/cluster)`,
+		`golang.org/x/crypto/ssh`:                 programs + `|\./(trust|agent|signer|internal/agent|hostkey|node|approver|metrics|internal/(cluster|pin))`,
 	} {
 		for name, linked := range all {
 			i := slices.IndexFunc(linked, under(dependency))
@@ -52,7 +52,7 @@ func TestHeavyDependenciesStayInTheirPackages(t *testing.T) {
 }
 
 func TestImportsPointDown(t *testing.T) {
-	layers := strings.Fields("agent compat/certificate metrics approver node trust reload transport manager hostkey csr store keys jitter health")
+	layers := strings.Fields("agent signer compat/certificate metrics approver node trust reload transport manager hostkey csr store keys jitter health")
 	all := dependencies(t)
 	for i, lower := range layers {
 		for _, upper := range layers[:i] {

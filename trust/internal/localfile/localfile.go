@@ -93,7 +93,7 @@ func (t *Target) replace(path string, b *bundle.Bundle) error {
 // it also refuses one that cannot be read, or that is neither empty nor like an earlier form of the bundle.
 func CheckReplaceable(old []byte, readErr error, b *bundle.Bundle, wasOurs bool) error {
 	const staleCAs = 2 // A file that has missed a rollover has the old CA and a cross-signed one.
-	const remedy = "; name another file, or move this one away"
+	const remedy = "; name another target, or move this one away"
 	text, _ := pemfile.Text(old)
 	contents, err := pemfile.ParseBundle(old)
 	dropped := slices.DeleteFunc(contents.Certificates, b.Has)
