@@ -13,7 +13,7 @@ TEST := go test -vet=off
 # The race detector needs cgo, and so a C compiler.
 RACE := $(shell [ "$$(go env CGO_ENABLED)" = 1 ] && command -v "$$(go env CC)" >/dev/null && echo -race)
 
-.PHONY: build demo test test-oldest lint apidiff e2e e2e-node e2e-kubeadm wine cross simulation soak fuzz bench dist image
+.PHONY: build demo reference test test-oldest lint apidiff e2e e2e-node e2e-kubeadm wine cross simulation soak fuzz bench dist image
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/certrotor
@@ -21,7 +21,13 @@ build:
 demo: build
 	bin/certrotor demo
 
+reference:
+	$(TEST) ./cmd/certrotor -run '^TestTheReferenceIsCurrent$$' -update
+
 test:
+	@missing=$$(for need in openssl:openssl ssh-keygen:openssh-client swtpm:swtpm tpm2_getcap:tpm2-tools; do command -v $${need%:*} >/dev/null || printf ' %s' $${need#*:}; done; \
+	  ls "$$(openssl info -modulesdir 2>/dev/null)"/tpm2.* >/dev/null 2>&1 || printf ' tpm2-openssl libtss2-tcti-swtpm0'); \
+	  [ -z "$$missing" ] || { echo "The tests need more programs. On Debian or Ubuntu: sudo apt-get install$$missing" >&2; exit 1; }
 	$(TEST) $(RACE) -timeout 30m ./...
 
 # The tests need newer tools than go.mod names, which would raise them in every importer.

@@ -129,7 +129,7 @@ func (c Certificate) open(in *instance) error {
 	in.keep(kept)
 	from := kept.source()
 	if shared, ok := config.Store.(*secret.Store); ok && len(c.Output.CAs)+len(c.SecretLabels)+len(c.SecretAnnotations) > 0 {
-		from.refresh = shared.Refresh
+		from.refresh, kept.issuer.earlierCAs = shared.Refresh, shared.FirstCAs
 	}
 	from.cas = cas
 	return c.Output.open(in, from)
@@ -169,7 +169,7 @@ type certificate struct {
 
 	// issuer is nil for the Node's certificates, whose issuers the API server judges.
 	issuer *issuerCheck
-	// bundles are those that its issuer must stay in: the Agent's, or that of its own Output.
+	// bundles are those that its issuer must stay in: the Agent's, and that of its own Output.
 	bundles *latest.Value[bundles]
 
 	// writable and warned are the results of the latest check.
@@ -260,7 +260,7 @@ func (c *certificate) current(s manager.Status, pair *tls.Certificate) health.Co
 // Without that CA at hand, a renewal that gained no time gives it away.
 func (c *certificate) issuerValid(s manager.Status, pair *tls.Certificate) health.Condition {
 	cas := slices.Concat(*cmp.Or(c.agent.trustedCAs.Load(), new([]*x509.Certificate)), chain.Intermediates(pair))
-	if c.bundles != nil && c.bundles != &c.agent.bundles {
+	if c.bundles != nil {
 		cas = append(cas, (*c.bundles.Load())[ownCAs].cas...)
 	}
 	var subject pkix.Name

@@ -73,7 +73,7 @@ func (c Config) entries() (all []entryConfig) {
 		all = append(all, c.Node.withDefaults(c))
 	}
 	if c.KeyPair != nil {
-		all = append(all, *c.KeyPair)
+		all = append(all, c.KeyPair.withDefaults(c))
 	}
 	for _, certificate := range c.Certificates {
 		all = append(all, certificate.withDefaults(c))

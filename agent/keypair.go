@@ -21,6 +21,15 @@ type KeyPair struct {
 	// KeyFile is CertFile if empty.
 	CertFile, KeyFile string
 	Output            Output
+
+	credentials Credentials
+}
+
+func (k KeyPair) withDefaults(config Config) KeyPair {
+	if len(k.Output.CAs) > 0 {
+		k.credentials = config.defaultCredentials()
+	}
+	return k
 }
 
 func (k KeyPair) entryName() string { return servingName }
@@ -46,7 +55,7 @@ func (k KeyPair) open(in *instance) error {
 	}
 	in.follow(servingName, pair)
 	from := source{name: servingName, pair: pair, certFile: k.CertFile, keyFile: cmp.Or(k.KeyFile, k.CertFile)}
-	if from.cas, err = k.Output.followCAs(in, servingName, defaultCredentials{}); err != nil {
+	if from.cas, err = k.Output.followCAs(in, servingName, k.credentials); err != nil {
 		return err
 	}
 	return k.Output.open(in, from)

@@ -113,17 +113,20 @@ func newBundle(cas []*x509.Certificate, sources []trust.Source) bundle {
 }
 
 // ownCAs names the bundle of a certificate's Output.
-const ownCAs = "ca.crt"
+const ownCAs = "for ca.crt"
 
+// followOwnCAs adds that bundle to the Agent's, for this certificate alone.
 func (c *certificate) followOwnCAs(in *instance, sources []trust.Source, syncer *trust.Syncer) {
 	c.bundles = new(latest.Value[bundles])
 	c.bundles.Store(&bundles{})
 	in.add(&part{run: func(ctx context.Context) error {
-		for range latest.Changes(ctx, syncer.Changed) {
+		for range latest.Changes(ctx, syncer.Changed, in.agent.bundles.Changed) {
+			next := maps.Clone(*in.agent.bundles.Load())
 			if contents, err := pemfile.ParseBundle(syncer.Bundle()); err == nil {
-				c.bundles.Store(&bundles{ownCAs: newBundle(contents.Certificates, sources)})
-				in.noteChange()
+				next[ownCAs] = newBundle(contents.Certificates, sources)
 			}
+			c.bundles.Store(&next)
+			in.noteChange()
 		}
 		return nil
 	}})
@@ -155,6 +158,8 @@ type issuerCheck struct {
 	mu     sync.Mutex
 	// trustedBy has the labels of the bundles that have had it. It passes to a successor that no bundle has.
 	trustedBy []string
+	// earlierCAs, if set, returns what ownCAs had before this run, for an entry that has no folder to remember it in.
+	earlierCAs func() []byte
 	// err is the result for pair and bundles.
 	pair    *tls.Certificate
 	bundles *bundles
@@ -172,6 +177,12 @@ func (c *issuerCheck) check(pair *tls.Certificate, all *bundles) (trustedBy []st
 		if chain.EndsIn(pair, b.cas) {
 			having = append(having, b.label)
 		}
+	}
+	if own, known := (*all)[ownCAs]; known && c.earlierCAs != nil {
+		if earlier, _ := pemfile.ParseBundle(c.earlierCAs()); chain.EndsIn(pair, earlier.Certificates) {
+			c.trustedBy = append(c.trustedBy, own.label)
+		}
+		c.earlierCAs = nil
 	}
 	if c.pair == nil || pair.Leaf.Equal(c.pair.Leaf) || len(having) == 0 {
 		having = append(having, c.trustedBy...)

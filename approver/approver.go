@@ -12,6 +12,13 @@
 // With [Config.Custom] it decides those of a signer of your own instead.
 //
 // docs/approver.md and docs/hosts.md have the rules and the reasons; see also docs/threat-model.md.
+//
+// # Readiness and limits
+//
+// The approver judges only while its lists are complete and its watches are open. It notices within ten seconds that the API server hangs.
+//
+// Whoever can file a CSR chooses its size and their number. So requesters take turns, and each may have 16 MiB of undecided CSRs,
+// or about 10,000. A CSR above 8 KiB is read again for its verdict, and one with a name above 1 KiB stays pending. At most 16 writes run at once.
 package approver
 
 import (

@@ -28,7 +28,8 @@ import (
 // A rule is a regular expression for a whole name, tied to the requester by a word:
 // {node} for a node, {namespace} and {serviceaccount} for a service account, and {user} for anyone.
 // A rule may end in " for user:NAME" or " for group:NAME", which limits it to those requesters.
-// It must end so unless each name that it matches has {node}, {namespace} or {user}.
+// It must end so unless each name that it matches has {node}, {namespace} or {user}, set off by separators.
+// A dot without a count is a dot.
 type Custom struct {
 	SignerName string
 	// A DNS name matches in any letter case. A wildcard takes a rule with \* in it.
@@ -246,7 +247,7 @@ func isPlainURI(uri *url.URL) bool {
 		(uri.Path == "" || path.Clean(uri.Path) == uri.Path)
 }
 
-// judgeCustom wants a node's Node to exist, since its credentials outlast that.
+// judgeCustom wants a node's Node to exist, and to list its IPs.
 func judgeCustom(c parsedCSR, cluster *inventory) *verdict {
 	if c.node != "" {
 		if fault := checkOwnership(cluster, c.node, c.addresses...); fault != nil {

@@ -56,7 +56,7 @@ func customSpec(requester string, asked ...string) certv1.CertificateSigningRequ
 func TestANameIsTiedToItsRequester(t *testing.T) {
 	p := testpki.Must(newPolicy(Config{Reserved: []string{"10.0.0.3"}, Custom: &Custom{
 		SignerName: "example.com/internal",
-		DNSNames:   []string{`{node}(\.db\.test)?`, `.+\.{namespace}\.svc`, `\*\.{namespace}\.test`, `shared\.test for group:dbas`},
+		DNSNames:   []string{`{node}(\.db\.test)?`, `.+.{namespace}.svc`, `{user}.users.test`, `\*\.{namespace}\.test`, `shared\.test for group:dbas`},
 		IPs:        []string{"10.0.0.0/24", "10.9.0.0/24 for user:alice"},
 		URIs:       []string{`spiffe://test/ns/{namespace}/sa/{serviceaccount}(/.*)?`}, CommonNames: []string{`{user}`, `.+ for user:bob`},
 		Organizations: []string{`team-{namespace}`}, Usages: []certv1.KeyUsage{certv1.UsageIPsecTunnel},
@@ -98,6 +98,8 @@ func TestANameIsTiedToItsRequester(t *testing.T) {
 		{"system:node:c.d system:nodes", "ip=10.5.0.1", nameNotAllowed},
 		{shop, "dns=web.shop.svc dns=*.shop.test uri=spiffe://test/ns/shop/sa/web o=team-shop", namesAllowed},
 		{shop, "dns=web.bank.svc", nameNotAllowed},
+		{shop, "dns=web.big-shop.svc", nameNotAllowed},
+		{"ALICE", "dns=alice.users.test", nameNotAllowed},
 		{shop, "dns=*.shop.svc", nameNotAllowed},
 		{shop, "uri=spiffe://test/ns/shop/sa/other", nameNotAllowed},
 		{shop, "uri=spiffe://test/ns/shop/sa/web/../admin", invalidName},
@@ -128,6 +130,10 @@ func TestARuleThatAnyoneCouldUseIsRefused(t *testing.T) {
 		`{Node}\.{namespace}`:          "not a word",
 		`{node}\.{namespace}`:          "both a node",
 		`{node})|(.*`:                  "unexpected )",
+		`{serviceaccount}-{namespace}`: "another's name",
+		`.*{node}.*`:                   "another's name",
+		`{node}(-db)?`:                 "another's name",
+		`(www\.)?db-{node}.test`:       "<nil>",
 		`db for dbas`:                  "for group:NAME",
 		`db for user:a,user:b`:         "several requesters",
 		`{node}\.a|{node}\.b`:          "<nil>",

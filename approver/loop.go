@@ -360,6 +360,11 @@ func (l *loop) startVerdict(ctx context.Context, r *request, v *verdict) {
 		if err == nil && isClone {
 			l.noteClone(r)
 		}
+		if err == nil && v.action == deny && l.config.NeverDeny && r.phase != gone {
+			r.phase = settled
+			l.report(r, v)
+			return
+		}
 		if err == nil && v.action != wait {
 			l.report(r, v)
 			l.forget(r)
@@ -389,8 +394,10 @@ func (l *loop) writeVerdict(ctx context.Context, judged *certv1.CertificateSigni
 	}
 	var chain []byte
 	if issuer := l.config.issuer(); issuer != nil && v.action == approve {
-		if chain, err = l.policy.issue(issuer, object.Spec); errors.Is(err, ErrConstrained) && !l.config.NeverDeny {
-			v = denial(nameNotAllowed, quote(err.Error()))
+		if chain, err = l.policy.issue(issuer, object.Spec); errors.Is(err, ErrConstrained) {
+			if v = denial(nameNotAllowed, quote(err.Error())); l.config.NeverDeny {
+				return v, nil
+			}
 		} else if err != nil {
 			return v, err
 		}

@@ -1,6 +1,7 @@
 package approver
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -9,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+	"unicode/utf8"
 
 	certv1 "k8s.io/api/certificates/v1"
 
@@ -79,6 +81,7 @@ func parseRules(flag string, texts []string, isDNS bool) (all rules, err error) 
 	for _, text := range texts {
 		r := rule{isDNS: isDNS}
 		if r.expression, r.holder, err = cutHolder(text); err == nil {
+			r.expression = escapeLoneDots(r.expression)
 			err = r.check()
 		}
 		if err != nil {
@@ -87,6 +90,26 @@ func parseRules(flag string, texts []string, isDNS bool) (all rules, err error) 
 		all = append(all, r)
 	}
 	return all, nil
+}
+
+// escapeLoneDots takes a dot without a count as the dot that was meant. As any character, it would let a-b.c pass for a.b.c.
+func escapeLoneDots(expression string) string {
+	return regexp.MustCompile(`\\.|\.([*+?]|\{\d)?`).ReplaceAllStringFunc(expression, func(found string) string {
+		return cmp.Or(map[string]string{".": `\.`}[found], found)
+	})
+}
+
+// isSetOff reports whether only fixed text stands between each word and the separators around it.
+// Otherwise one name can be read in two ways, as a-b-c can under {serviceaccount}-{namespace}.
+func isSetOff(marked, marks string) bool {
+	const separator = `(\\\.|\[\\\.\]|[/:@])`
+	before, after := regexp.MustCompile(`(^|[(|]|`+separator+`(\)[?*+])?)[\w-]*$`), regexp.MustCompile(`^[\w-]*($|[)|]|(\((\?:)?)?`+separator+`($|[^?*]))`)
+	for i, r := range marked {
+		if strings.ContainsRune(marks, r) && (!before.MatchString(marked[:i]) || !after.MatchString(marked[i+utf8.RuneLen(r):])) {
+			return false
+		}
+	}
+	return true
 }
 
 func (r rule) check() error {
@@ -111,6 +134,8 @@ func (r rule) check() error {
 		return errors.New("no requester is both a node and a service account; write a rule for each")
 	case r.holder == holder{} && !alwaysHas(tree, []rune(tie)[0]):
 		return errors.New("any requester could get a name that it matches; put {node}, {namespace} or {user} in each such name, or " + holderAdvice)
+	case r.holder == holder{} && !isSetOff(marked, tie+other):
+		return errors.New("one requester could get another's name; set each word off with a dot, a slash or a colon")
 	}
 	return nil
 }
@@ -140,7 +165,9 @@ func (all rules) compile(who requester) (g grant) {
 	for _, r := range all {
 		applies, replacements := r.includes(who), []string(nil)
 		for word, value := range who.words() {
-			applies = applies && (value != "" || !strings.Contains(r.expression, word))
+			// The DNS names of the user ALICE would be those of alice.
+			isUsable := value != "" && (!r.isDNS || value == strings.ToLower(value))
+			applies = applies && (isUsable || !strings.Contains(r.expression, word))
 			replacements = append(replacements, word, "(?:"+regexp.QuoteMeta(value)+")")
 		}
 		if !applies {

@@ -10,7 +10,6 @@ import (
 // Status is a snapshot of an [Approver]. Its maps have a key for every reason,
 // such as NameNotAllowed or NodeNotFound, and belong to the caller.
 type Status struct {
-
 	// Err says why nothing is being judged. It is nil when the approver is ready.
 	Err error
 	// Nodes and Pins are the numbers of Nodes and of pinned hosts in the cluster.

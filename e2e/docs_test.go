@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -58,15 +59,38 @@ func TestGuide(t *testing.T) {
 	}
 }
 
-func TestReadmeExampleBuildsInAnotherModule(t *testing.T) {
-	dir, root := t.TempDir(), testpki.Must(filepath.Abs(".."))
-	const module = "github.com/certrotor/certrotor"
-	testfiles.Write(dir+"/main.go", []byte(codeBlocks("../README.md", "go")[0]))
-	testfiles.Write(dir+"/go.mod", fmt.Appendf(nil, "module example.com/agent\ngo 1.26.0\nrequire %s v0.0.0\nreplace %[1]s => %q\n", module, root))
-	testfiles.Write(dir+"/go.sum", testfiles.Read("../go.sum"))
-	cmd := exec.Command("go", "build", "-mod=mod", "-o", os.DevNull, ".")
-	cmd.Dir = dir
-	if out, err := cmd.CombinedOutput(); err != nil {
+// TestLibraryTutorial runs in a module beside the clone, where it also builds the README's function.
+func TestLibraryTutorial(t *testing.T) {
+	dir := t.TempDir()
+	check(t, os.Symlink(testpki.Must(filepath.Abs("..")), dir+"/certrotor"))
+	check(t, os.Mkdir(dir+"/db", 0o755))
+	program := codeBlocks("../docs/library.md", "go")[0]
+	testfiles.Write(dir+"/db/main.go", []byte(program))
+	testfiles.Write(dir+"/db/readme.go", []byte(`package main
+		import ("context"; "crypto/tls"; "net/http"; certv1 "k8s.io/api/certificates/v1"; "k8s.io/client-go/kubernetes"
+		"github.com/certrotor/certrotor/csr"; "github.com/certrotor/certrotor/manager"; "github.com/certrotor/certrotor/store")
+		`+codeBlocks("../README.md", "go")[0]))
+	cmd := exec.Command("bash", "-euo", "pipefail", "-c", codeBlocks("../docs/library.md", "sh")[0])
+	cmd.Dir = dir + "/db"
+	out, err := cmd.CombinedOutput()
+	if serials := regexp.MustCompile(`(?m)^serial \d+ for \[db.example.com\]$`).FindAllString(string(out), -1); err != nil || len(serials) != 2 || serials[0] != serials[1] {
 		t.Errorf("%v\n%s", err, out)
+	}
+}
+
+// TestRunbooksForHosts wants each line that the page shows.
+func TestRunbooksForHosts(t *testing.T) {
+	r, dir := newHostsRig(t), t.TempDir()
+	r.SetAddresses("worker-1", "worker-1")
+	r.hosts("add", "worker-1", r.newHost().publicKey)
+	testfiles.Write(dir+"/new.pub", testfiles.Read(r.newHost().publicKey))
+	scripts, outputs := codeBlocks("../docs/runbooks.md", "sh")[1:], codeBlocks("../docs/runbooks.md", "text")
+	for i, script := range scripts {
+		cmd := exec.Command("bash", "-euo", "pipefail", "-c", script)
+		cmd.Dir, cmd.Env = dir, []string{"KUBECONFIG=" + r.AdminKubeconfig, "PATH=" + filepath.Dir(binary)}
+		out, err := cmd.CombinedOutput()
+		if want := strings.ReplaceAll(regexp.QuoteMeta(outputs[i]), `\.\.\.`, `.*`); err != nil || !regexp.MustCompile(want).Match(out) {
+			t.Errorf("%s%v\n%s", script, err, out)
+		}
 	}
 }

@@ -17,6 +17,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/certrotor/certrotor/internal/chain"
+	"github.com/certrotor/certrotor/internal/kube"
+	"github.com/certrotor/certrotor/internal/kubeconfig"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/test/controlplane"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
@@ -136,11 +138,20 @@ func TestSigner(t *testing.T) {
 
 	step("a Secret gets ca.crt, labels and annotations", func(r signerRig, t *testing.T) {
 		r.launch("--allow-dns", `web\.test for user:admin`)
-		for _, label := range []string{"a", "b"} {
+		for _, label := range []string{"a", "b", "after a new CA"} {
+			if before := ownBundle(); len(label) > 1 {
+				r.Kubectl("--namespace", approverNamespace, "delete", "secret", "signer-ca")
+				controlplane.Await(t, "a new bundle", func() bool {
+					return !bytes.Equal(before, ownBundle()) && r.Kubectl("--namespace", approverNamespace, "get", "configmap", "signer-ca", "--output", `jsonpath={.data.ca\.crt}`)+"\n" == string(ownBundle())
+				})
+				label = "c"
+			}
 			out, code := run(t, "request", "--once", "--timeout", "1m", "--kubeconfig", r.AdminKubeconfig, "--signer", customSigner, "--usage", "server auth", "--dns", "web.test",
 				"--secret", "default/web", "--out-ca", signerBundle, "--secret-label", "team="+label, "--secret-annotation", "note=x,y")
 			if got := r.secret("default", "web"); code != 0 || !bytes.Equal(got.Data["ca.crt"], ownBundle()) || got.Labels["team"] != label || got.Annotations["note"] != "x,y" {
 				t.Errorf("exit code %d, and %v:\n%s", code, got.ObjectMeta, out)
+			} else if cas, _ := pemfile.ParseBundle(ownBundle()); !chain.EndsIn(testpki.Must(pemfile.ParsePair(nil, got.Data["tls.crt"], got.Data["tls.key"])), cas.Certificates) {
+				t.Errorf("the Secret has a certificate from another CA:\n%s", out)
 			}
 		}
 	})
@@ -170,6 +181,12 @@ func TestSigner(t *testing.T) {
 			if out, code := run(t, append(slices.Clone(r.args), flag)...); code != 1 || !strings.Contains(out, want) {
 				t.Errorf("%s: exit code %d\n%s", flag, code, out)
 			}
+		}
+		token := &corev1.Secret{Type: corev1.SecretTypeServiceAccountToken, ObjectMeta: metav1.ObjectMeta{Name: "signer-ca", Annotations: map[string]string{corev1.ServiceAccountNameKey: approverName}}}
+		r.Kubectl("--namespace", approverNamespace, "delete", "secret", "signer-ca")
+		conn := testpki.Must(kube.Connect(testpki.Must(kubeconfig.Find(r.args[len(r.args)-1], ""))))
+		if _, err := kube.Secrets().On(conn, approverNamespace).Apply(t.Context(), token, "test", true); !strings.Contains(fmt.Sprint(err), "only Opaque and TLS") {
+			t.Errorf("the signer asked for the approver's token, and got %v", err)
 		}
 		as := "--as=system:serviceaccount:" + approverNamespace + ":certrotor-signer"
 		if rights := r.Kubectl("auth", "can-i", "--list", as, "--namespace", approverNamespace); strings.Count(rights, "secrets") != 1 || strings.Count(rights, "[signer-ca]") < 2 {

@@ -3,7 +3,7 @@
 // A [Prover] adds a signature by that key to each request for a client
 // certificate, and an approver that has pinned the key checks it with [Verify].
 // No shared secret can then become the host, and an expired certificate does
-// not strand it. docs/proof.md has the format.
+// not strand it. docs/formats.md has the format.
 package hostkey
 
 import (

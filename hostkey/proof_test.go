@@ -76,8 +76,8 @@ func TestTheVector(t *testing.T) {
 	if got := signedBy(vectorKey()); !bytes.Equal(got, want) {
 		t.Errorf("got\n%s", got)
 	}
-	if page := string(testpki.Must(os.ReadFile("../docs/proof.md"))); !strings.Contains(page, string(want)) || !strings.Contains(page, vectorMessage()) {
-		t.Error("docs/proof.md has another vector")
+	if page := string(testpki.Must(os.ReadFile("../docs/formats.md"))); !strings.Contains(page, string(want)) || !strings.Contains(page, vectorMessage()) {
+		t.Error("docs/formats.md has another vector")
 	}
 	proof, err := hostkey.Verify(requestWith(want))
 	if err != nil || proof.Cluster != clusterID || proof.Time.Format(time.RFC3339) != timestamp {

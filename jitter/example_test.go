@@ -9,7 +9,7 @@ import (
 )
 
 // The deadline follows from the certificate alone, so it is the same in every process and every release.
-func ExampleWindow() {
+func Example() {
 	issued := time.Date(2030, time.June, 1, 0, 0, 0, 0, time.UTC)
 	cert := &x509.Certificate{Raw: []byte("the certificate's DER"), NotBefore: issued, NotAfter: issued.AddDate(0, 0, 30)}
 

@@ -4,6 +4,17 @@
 // It recovers by itself from denials, bad answers, API outages and failing
 // disks, with one request for each needed certificate. [Manager.Status] says
 // what it is doing and why.
+//
+// # Answers
+//
+// An answer is refused if it is for another key, has the wrong usages, has expired, or starts over five minutes ahead.
+// One that lacks a name is used unless the current certificate has that name, and is asked for again. One with more names is fine.
+// One that is backdated, or cut to its CA's end, is not due before half of the time that it had left on arrival.
+//
+// # The store
+//
+// The store is called off the loop, one call at a time. If a call fails or takes over five seconds, the manager goes on from
+// memory and tries again. It loads the store at each Config.PollInterval, and writes again what is missing.
 package manager
 
 import (

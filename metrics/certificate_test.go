@@ -71,7 +71,7 @@ func TestNode(t *testing.T) {
 	}
 }
 
-func ExampleCertificate() {
+func Example() {
 	status := func() manager.Status { return manager.Status{} } // a Manager's Status method
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(metrics.Certificate("serving", status))

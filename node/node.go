@@ -3,6 +3,15 @@
 //
 // It starts from a bootstrap kubeconfig, and goes back to that file whenever the
 // client certificate has expired, names another node or is no longer accepted.
+//
+// # The kubeconfig
+//
+// The node writes Config.Kubeconfig once it has a client certificate, with the cluster's entry of the file that the bootstrap used.
+// A kubeconfig that embeds this node's certificate, as kubeadm writes it, is replaced at once. One with a token or another
+// program's certificate is used to ask, and stays unless a bootstrap file works. A replaced file stays as NAME.replaced-CHECKSUM.
+//
+// If the server fails and the bootstrap file names another server or CA, the node moves there when that file is the
+// newer one, or when the old CA no longer verifies. A client certificate from a new CA has the serving one replaced too.
 package node
 
 import (

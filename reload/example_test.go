@@ -9,7 +9,7 @@ import (
 )
 
 // Serve a mounted Secret, and require a client certificate from its CA.
-func ExampleServerConfig() {
+func Example() {
 	keys, err := reload.NewKeyPair(reload.KeyPairConfig{CertFile: "/tls/tls.crt", KeyFile: "/tls/tls.key"})
 	if err != nil {
 		log.Fatal(err)

@@ -4,6 +4,21 @@
 //
 // A change is live within a second. A replacement that is half written,
 // mismatched, empty, missing or expired is reported, and the last good one stays.
+//
+// # Changes
+//
+// File events show most changes. A poll every five seconds finds the rest, as on a network mount.
+// The kubelet never updates a subPath mount, so mount the whole Secret. A writer that pauses for
+// more than 40 ms after a whole block can put part of a chain or a bundle into use. One that renames cannot.
+//
+// A bundle with a damaged block is refused whole, so that it never loses one CA unnoticed. A CA that Go
+// cannot parse is logged and left out. A pair that is not valid yet is taken when its time comes.
+//
+// # Formats
+//
+// Files are PEM of at most 4 MiB, with any text around the blocks, in UTF-8 or in UTF-16 with a byte-order mark.
+// One file may have both the chain and the key. Keys are RSA, ECDSA or Ed25519, in PKCS #1, PKCS #8 or SEC 1.
+// Convert DER, PKCS #7, PKCS #12 and encrypted keys with openssl first.
 package reload
 
 import (

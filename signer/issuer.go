@@ -10,6 +10,7 @@ import (
 	"iter"
 	"log/slog"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/certrotor/certrotor/approver"
@@ -20,6 +21,7 @@ import (
 	"github.com/certrotor/certrotor/internal/latest"
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/retry"
+	"github.com/certrotor/certrotor/trust"
 )
 
 // A signingCA never changes. The dates of its Cert are cut to those of the CAs above it.
@@ -62,8 +64,28 @@ func parseCA(certPEM, keyPEM, bundlePEM []byte) (*signingCA, error) {
 		cut.NotBefore = slices.MaxFunc([]time.Time{cut.NotBefore, cert.NotBefore}, time.Time.Compare)
 		cut.NotAfter = slices.MinFunc([]time.Time{cut.NotAfter, cert.NotAfter}, time.Time.Compare)
 	}
-	ca.Cert = &cut
+	if ca.Cert = &cut; time.Now().After(cut.NotBefore) {
+		if _, err := ca.issue(&x509.Certificate{PublicKey: ca.Key.Public()}, time.Hour); errors.Is(err, approver.ErrConstrained) {
+			return nil, unusable{err}
+		}
+	}
 	return ca, nil
+}
+
+// issue checks its result, since a CA that was given may have constraints on names, purposes or the length of its path.
+func (ca *signingCA) issue(template *x509.Certificate, lifetime time.Duration) ([]byte, error) {
+	leaf, err := ca.Sign(template, template.PublicKey, lifetime)
+	if err != nil {
+		return nil, err
+	}
+	options := x509.VerifyOptions{Roots: chain.Pool(ca.bundle), Intermediates: chain.Pool(ca.intermediates), CurrentTime: leaf.NotAfter}
+	for i := range max(1, len(leaf.ExtKeyUsage)) {
+		options.KeyUsages = append(slices.Clone(leaf.ExtKeyUsage), x509.ExtKeyUsageAny)[i : i+1]
+		if _, err := leaf.Verify(options); err != nil {
+			return nil, fmt.Errorf("%w: %w", approver.ErrConstrained, err)
+		}
+	}
+	return pemfile.EncodeBundle(append([]*x509.Certificate{leaf}, ca.intermediates...)), nil
 }
 
 // A source yields its CA at the start, and again every few seconds and after each change, until ctx ends.
@@ -81,6 +103,8 @@ type issuerState struct {
 	ca    *signingCA
 	fault error
 }
+
+func (s issuerState) isOutdated() bool { return s.ca == nil || errors.As(s.fault, new(outdated)) }
 
 func (i *issuer) current() issuerState { return *cmp.Or(i.state.Load(), new(issuerState)) }
 
@@ -106,6 +130,29 @@ func (i *issuer) follow(ctx context.Context, from source) error {
 	return nil
 }
 
+// publish runs the publisher while the CA is current. An outdated replica would put an old bundle back.
+func (i *issuer) publish(ctx context.Context, publisher *trust.Syncer) error {
+	await := func(outdated bool) {
+		for range latest.Changes(ctx, i.Changed) {
+			if i.current().isOutdated() == outdated {
+				return
+			}
+		}
+	}
+	for await(false); ctx.Err() == nil; await(false) {
+		current, stop := context.WithCancel(ctx)
+		var publishing sync.WaitGroup
+		publishing.Go(func() {
+			_ = publisher.Once(current) // This reads the bundle before it writes. Run reports any fault.
+			_ = publisher.Run(current)
+		})
+		await(true)
+		stop()
+		publishing.Wait()
+	}
+	return nil
+}
+
 func (i *issuer) announce(ca *signingCA) {
 	i.log.Info("signing with the CA", "subject", ca.Cert.Subject.String(), "notAfter", ca.Cert.NotAfter)
 	if !chain.IsSelfSigned(ca.bundle) {
@@ -119,7 +166,7 @@ func (i *issuer) refuseClusterCA(ctx context.Context, ca *signingCA) error {
 	defer cancel()
 	served, err := i.conn.Served(ctx)
 	if err != nil {
-		return fmt.Errorf("cannot tell whether this is the cluster's own CA: %w", err)
+		return outdated{fmt.Errorf("cannot tell whether the new CA is the cluster's own: %w", err)}
 	}
 	trusted, _ := pemfile.ParseBundle(i.conn.CAs())
 	for _, ours := range append([]*x509.Certificate{ca.Cert}, ca.intermediates...) {
@@ -141,7 +188,7 @@ func (i *issuer) Ready() error {
 		return fmt.Errorf("the CA is not valid until %s", state.ca.Cert.NotBefore.Format(time.RFC3339))
 	case !now.Before(state.ca.Cert.NotAfter):
 		return fmt.Errorf("the CA expired at %s", state.ca.Cert.NotAfter.Format(time.RFC3339))
-	case errors.As(state.fault, new(unwatched)):
+	case state.isOutdated():
 		return state.fault
 	}
 	return nil
@@ -160,17 +207,5 @@ func (i *issuer) Issue(template *x509.Certificate, lifetime time.Duration) ([]by
 	if err := i.Ready(); err != nil {
 		return nil, err
 	}
-	ca := i.current().ca
-	leaf, err := ca.Sign(template, template.PublicKey, lifetime)
-	if err != nil {
-		return nil, err
-	}
-	// A CA that was given may have constraints on names, purposes or the length of its path.
-	for _, purpose := range leaf.ExtKeyUsage {
-		options := x509.VerifyOptions{Roots: chain.Pool(ca.bundle), Intermediates: chain.Pool(ca.intermediates), KeyUsages: []x509.ExtKeyUsage{purpose}}
-		if _, err := leaf.Verify(options); err != nil && time.Now().Before(leaf.NotAfter) {
-			return nil, fmt.Errorf("%w: %w", approver.ErrConstrained, err)
-		}
-	}
-	return pemfile.EncodeBundle(append([]*x509.Certificate{leaf}, ca.intermediates...)), nil
+	return i.current().ca.issue(template, lifetime)
 }

@@ -32,6 +32,8 @@ const (
 type Config struct {
 	// Rules names the signer, and says who may have which name. New sets its Issuer and Statuses.
 	Rules approver.Custom
+	// Reserved has IPs and DNS names that nobody gets.
+	Reserved []string
 	// CA is "secret:NAMESPACE/NAME", or "file:PATH". A Secret or a folder has tls.crt, tls.key and, if they are
 	// needed, further CAs to publish in ca.crt. A file has the key too, or is NAME.crt beside NAME.key.
 	CA string
@@ -70,7 +72,7 @@ func New(config Config) (_ *Signer, err error) {
 	requests := kube.CSRs().On(conn, "")
 	config.Rules.Issuer, config.Rules.Statuses = s.issuer, requests
 	if s.approver, err = approver.New(approver.Config{
-		Custom: &config.Rules, Requests: requests, Nodes: kube.Nodes().On(conn, ""), Ping: conn.Ping,
+		Custom: &config.Rules, Reserved: config.Reserved, Requests: requests, Nodes: kube.Nodes().On(conn, ""), Ping: conn.Ping,
 		MaxLifetime: config.MaxLifetime, DryRun: config.DryRun, NeverDeny: config.NeverDeny, Logger: config.Logger,
 	}); err != nil {
 		return nil, err
@@ -91,7 +93,7 @@ func New(config Config) (_ *Signer, err error) {
 func (s *Signer) Run(ctx context.Context) error {
 	running, ctx := errgroup.WithContext(ctx)
 	running.Go(func() error { return s.approver.Run(ctx) })
-	running.Go(func() error { return s.publisher.Run(ctx) })
+	running.Go(func() error { return s.issuer.publish(ctx, s.publisher) })
 	running.Go(func() error { return s.issuer.follow(ctx, s.source) })
 	return running.Wait()
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
+	"github.com/certrotor/certrotor/trust"
 )
 
 const day = 24 * time.Hour
@@ -111,9 +112,24 @@ func TestAGivenIntermediate(t *testing.T) {
 			t.Errorf("%s: a name outside the constraints gave %v", path, err)
 		}
 	}
+	barren := testpki.NewCA("barren", func(c *x509.Certificate) { c.MaxPathLenZero = true })
+	if below := barren.Intermediate("below"); !errors.As(second(parseCA(below.Cert, below.Key, barren.Cert)), new(unusable)) {
+		t.Error("an intermediate was taken that its root forbids")
+	}
 	if leaf := root.Leaf(); !errors.As(second(parseCA(leaf.Cert, leaf.Key, nil)), new(unusable)) {
 		t.Error("a leaf was taken as a CA")
 	}
 }
 
 func second(_ *signingCA, err error) error { return err }
+
+func TestTheBundleIsNeverPublishedOverTheCA(t *testing.T) {
+	dir := t.TempDir()
+	testfiles.Write(dir+"/ca.crt", nil)
+	t.Chdir(dir)
+	for ca, target := range map[string]string{"file:ca.crt": "file:" + dir + "/ca.crt", "file:.": "file:" + dir + "/tls.crt", "secret:a/b": "Secret:a/b/tls.crt"} {
+		if _, err := newSource(Config{CA: ca, Publish: []trust.Target{trust.Target(target)}}, nil, nil); !strings.Contains(fmt.Sprint(err), "where the CA is kept") {
+			t.Errorf("%s and %s gave %v", ca, target, err)
+		}
+	}
+}

@@ -36,7 +36,7 @@ func newSource(config Config, conn *kube.Conn, publisher *trust.Syncer) (source,
 	kind, place, _ := strings.Cut(config.CA, ":")
 	namespace, name, _ := strings.Cut(place, "/")
 	switch {
-	case slices.ContainsFunc(config.Publish, func(t trust.Target) bool { return strings.HasPrefix(string(t)+"/", config.CA+"/") }):
+	case slices.ContainsFunc(config.Publish, func(target trust.Target) bool { return overlaps(target, kind, place) }):
 		return nil, errors.New("the bundle cannot be published where the CA is kept; name another target")
 	case kind == "file" && place != "":
 		return fileSource(place), nil
@@ -46,6 +46,15 @@ func newSource(config Config, conn *kube.Conn, publisher *trust.Syncer) (source,
 		return nil, fmt.Errorf("a CA must last %d times as long as a certificate, to be renewed in time; raise --ca-lifetime, or lower --max-lifetime", lifetimesPerCA)
 	}
 	return (&secretSource{Config: config, api: kube.Secrets().On(conn, namespace), name: name, publisher: publisher}).follow, nil
+}
+
+// overlaps reports whether a target is the CA's file, or is in its folder or its Secret.
+func overlaps(target trust.Target, kind, place string) bool {
+	targetKind, targetPlace, _ := strings.Cut(string(target), ":")
+	if kind == "file" {
+		return strings.EqualFold(targetKind, kind) && (disk.SamePath(targetPlace, place) || disk.SamePath(filepath.Dir(targetPlace), place))
+	}
+	return strings.EqualFold(targetKind, kind) && strings.HasPrefix(targetPlace, place+"/")
 }
 
 func fileSource(path string) source {
@@ -82,8 +91,8 @@ func readCA(path string) (*signingCA, error) {
 	return parseCA(certPEM, keyPEM, bundlePEM)
 }
 
-// An unwatched error stops the signing, since another replica may have replaced the CA.
-type unwatched struct{ error }
+// An outdated error stops the signing and the publishing, since the CA may have been replaced.
+type outdated struct{ error }
 
 // A secretSource follows a Secret. If that has a CA of ours, or none, it also keeps that renewed.
 type secretSource struct {
@@ -139,7 +148,7 @@ func (s *secretSource) follow(ctx context.Context) iter.Seq2[*signingCA, error] 
 // look returns the CA that the Secret has, and writes what is due. The watch brings the result.
 func (s *secretSource) look(ctx context.Context, now sighting) (ca *signingCA, err error) {
 	if now.err != nil {
-		return nil, unwatched{now.err}
+		return nil, outdated{now.err}
 	}
 	secret := cmp.Or(now.secret.DeepCopy(), &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: s.name}, Type: corev1.SecretTypeTLS})
 	if now.secret != nil {

@@ -2,6 +2,25 @@
 //
 // [Files] uses the kubelet's layout, so the kubelet and certrotor each carry on
 // from the other's folder. [Memory] keeps nothing past the process.
+//
+// # Loading
+//
+// The first usable one of these becomes the current file:
+//
+//  1. PREFIX-current.pem, or the kubelet's PREFIX-updated.pem if that is missing. It may be a plain file.
+//  2. If that is damaged, the newest good generation. A missing file does not fall back to one.
+//  3. Config.CertFile with Config.KeyFile.
+//  4. PREFIX.crt with PREFIX.key.
+//
+// A file that this user may not read, or whose key is of an unknown kind, is an error and not damage. It stays as it is.
+//
+// # Writing
+//
+// The generation is written first and the link second, each flushed and renamed. A kill or a full disk
+// therefore leaves the old pair or the new one. Read PREFIX-current.pem once for both the chain and the key.
+// Kubernetes' servers follow a link again only when its old file goes, so each write replaces that file with a copy.
+//
+// docs/formats.md has the format.
 package store
 
 import (

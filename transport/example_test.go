@@ -16,7 +16,7 @@ import (
 	"github.com/certrotor/certrotor/transport"
 )
 
-func ExampleRESTConfig() {
+func Example() {
 	// A fake cluster stands in for a real one.
 	cluster := fake.New(fake.Config{Decide: fake.ApproveAll})
 	server := cluster.Serve(nil)

@@ -5,6 +5,25 @@
 // empty, damaged or missing keeps its last good content, and only certificates
 // ever reach a target. A [Webhook] serves a mounted Secret, and changes the
 // caBundle and the certificate in the order that fails no request.
+//
+// # Sources
+//
+// Sources merge in order, without duplicates, up to 4 MiB. One that has only expired CAs at the start holds up no other.
+// A single source arrives byte for byte if it has nothing but certificates and remarks that cannot be part of a key.
+//
+// # Targets
+//
+// A failing target is tried again after 1 to 30 seconds. Another writer's change is undone three times at once, and then with that back-off.
+//
+// A file or a key with a private key in it is never replaced. Until it has held the bundle once in this run, it must also be empty,
+// or hold CAs of which the bundle lacks at most two. That spares a system's roots. A file keeps its mode, and a link is followed.
+//
+// SFTP uses no password, agent or ~/.ssh/config, and matches known_hosts as OpenSSH does. It compares the file every five to six minutes.
+// OpenSSH for Windows up to 8.1 removes the old file before it renames, so a reader there can find none for a moment.
+//
+// In a configuration that calls several hosts, a webhook with a URL may be someone else's. It is left alone unless one with its host
+// has a CA from the sources, or the placeholder Cg==. Comments in a caBundle record which CAs came from the sources, and when one left.
+// Replicas need an overlap that is longer than one can lag behind another.
 package trust
 
 import (

@@ -34,7 +34,7 @@ func newApproveCommand(a *app) *cobra.Command {
 	var f approveFlags
 	cmd := &cobra.Command{
 		Use:   "approve --allow-cidr CIDR...",
-		Short: "Approve the serving requests of kubelets and certrotor agents",
+		Short: "Approve the serving CSRs of kubelets and certrotor agents",
 		Long: `Decide requests to the signer kubernetes.io/kubelet-serving, which Kubernetes
 never approves by itself.
 
@@ -78,7 +78,7 @@ by the rules in certrotor sign --help.`,
 	flags.BoolVar(&f.checkDNS, "check-dns", false, "wait until each DNS name resolves only to the node's own allowed IPs")
 	flags.BoolVar(&f.config.DryRun, "dry-run", false, "log verdicts, and write none")
 	flags.BoolVar(&f.config.NeverDeny, "never-deny", false, "leave pending what would be denied")
-	flags.BoolVar(&f.withHosts, "hosts", false, "also decide client requests, by the keys from certrotor hosts add")
+	flags.BoolVar(&f.withHosts, "hosts", false, "also decide client CSRs, by the keys from certrotor hosts add")
 	flags.BoolVar(&f.hosts.FirstUse, "first-use", false, "pin the first key for a name that has no Node, or that asks with its own valid certificate")
 	flags.StringVar(&f.hosts.PlainKubelets, "plain-kubelets", "", "`regexp` for the whole names of nodes that need no host key while they have no pin")
 	flags.BoolVar(&f.hosts.RequireKeys, "require-host-keys", false, "do not let a Node without a pin renew its own certificate")

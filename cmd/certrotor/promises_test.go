@@ -34,10 +34,9 @@ type surface map[string]bool
 func TestEveryPromisedFlagMetricAndJSONFieldIsStillThere(t *testing.T) {
 	today := surface{}
 	today.addFlags(newRootCommand(func(*slog.Logger) {}))
-	today.addMetrics(metrics.Certificate("name", nil), metrics.Node(nil), metrics.Approver(nil), metrics.Reload("name", nil), metrics.Trust(nil))
-	today.addMetrics(agentMetrics(t), newConfigHealthy())
+	today.addMetrics(allCollectors(t)...)
 	today.addFields("json status .certificates[]", reflect.TypeFor[inspect.Finding]())
-	today.addMetrics(newFleetCollector(nil, fleet.Gates{}, nil))
+
 	today.addFields("json hosts list .hosts[]", reflect.TypeFor[hosts.Host]())
 	today.addFields("json fleet status .nodes[]", reflect.TypeFor[fleet.Finding]())
 	today.addOutput("json simulate ", printedJSON(t, "simulate", "-o", "json"))
@@ -51,6 +50,11 @@ func TestEveryPromisedFlagMetricAndJSONFieldIsStillThere(t *testing.T) {
 		delete(today, line)
 	}
 	t.Logf("to add to promised.txt at the next release:\n%s", strings.Join(slices.Sorted(maps.Keys(today)), "\n"))
+}
+
+func allCollectors(t *testing.T) []prometheus.Collector {
+	return append(signerMetrics("name", nil)[1:], metrics.Certificate("name", nil), metrics.Node(nil), metrics.Approver(nil), metrics.Reload("name", nil),
+		metrics.Trust(nil), agentMetrics(t), newConfigHealthy(), newFleetCollector(nil, fleet.Gates{}, nil))
 }
 
 type unusedServer struct{}
@@ -86,13 +90,9 @@ func (s surface) addFlags(cmd *cobra.Command) {
 }
 
 func (s surface) addMetrics(collectors ...prometheus.Collector) {
-	descs := make(chan *prometheus.Desc, 1000)
-	for _, collector := range collectors {
-		collector.Describe(descs)
-	}
-	close(descs)
+
 	parts := regexp.MustCompile(`fqName: "(\w+)".*constLabels: \{(\w*).*variableLabels: \{(.*)\}\}`)
-	for desc := range descs {
+	for desc := range describe(collectors...) {
 		found := parts.FindStringSubmatch(desc.String())
 		s["metric "+found[1]] = true
 		for label := range strings.FieldsSeq(found[2] + " " + strings.ReplaceAll(found[3], ",", " ")) {

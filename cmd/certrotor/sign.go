@@ -95,6 +95,7 @@ and never written. Replicas with the same flags can run side by side.`,
 	flags.StringArrayVar(&rules.DNSNames, "allow-dns", nil, "`rule` for a DNS name (repeatable)")
 	flags.StringSliceVar(&rules.IPs, "allow-cidr", nil, "`range` in which a node may have the IPs of its Node, or a named user or group any IP (repeatable)")
 	rules.register(flags)
+	flags.StringSliceVar(&config.Reserved, "reserve", nil, "IP or DNS `name` never to approve (repeatable)")
 	durationVar(flags, &config.MaxLifetime, "max-lifetime", signer.DefaultMaxLifetime, "longest lifetime of a certificate")
 	durationVar(flags, &config.CALifetime, "ca-lifetime", signer.DefaultCALifetime, "lifetime of a CA that this makes")
 	flags.BoolVar(&config.DryRun, "dry-run", false, "log verdicts, and write nothing")

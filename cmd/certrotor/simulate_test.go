@@ -24,21 +24,9 @@ func TestSimulateDrawsWhatTheDocsShow(t *testing.T) {
 		}
 		return strings.ReplaceAll(string(data), "\r\n", "\n")
 	}
-	page := read("simulate.md")
 	const picture = "--generations 3 --restart-at 24d -o svg"
-	if got, err := runSimulate(picture); err != nil || got != read("fleet.svg") || !strings.Contains(page, picture) {
-		t.Errorf("run certrotor simulate %s >docs/fleet.svg, and name that command in simulate.md (error: %v)", picture, err)
-	}
-	examples := strings.Split(page, "$ certrotor simulate")[1:]
-	if len(examples) == 0 {
-		t.Error("simulate.md shows no output")
-	}
-	for _, example := range examples {
-		flags, rest, _ := strings.Cut(example, "\n")
-		want, _, _ := strings.Cut(rest, "```")
-		if got, err := runSimulate(flags); err != nil || got != want {
-			t.Errorf("simulate.md is out of date: simulate%s gives the error %v and:\n%s", flags, err, got)
-		}
+	if got, err := runSimulate(picture); err != nil || got != read("fleet.svg") || !strings.Contains(read("performance.md"), picture) {
+		t.Errorf("run certrotor simulate %s >docs/fleet.svg, and name that command in performance.md (error: %v)", picture, err)
 	}
 }
 

@@ -36,3 +36,26 @@ subjects:
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
 - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:serviceaccounts"}
 {{- end }}
+
+{{- if or $rules .Values.trust.jobs }}
+---
+# Whoever may create a Secret could make it a token of any service account in its namespace.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: certrotor-plain-secrets}
+spec:
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [secrets]}
+  matchConditions:
+  - name: ours
+    expression: request.userInfo.username.matches('^system:serviceaccount:{{ .Release.Namespace }}:certrotor-(signer$|trust-)')
+  validations:
+  - expression: object.type in ['Opaque', 'kubernetes.io/tls']
+    message: certrotor makes only Opaque and TLS Secrets
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: certrotor-plain-secrets}
+spec: {policyName: certrotor-plain-secrets, validationActions: [Deny]}
+{{- end }}

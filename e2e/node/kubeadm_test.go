@@ -108,10 +108,10 @@ func adoptBothHosts(c *kubeadmCluster, cp, worker host) {
 }
 
 func aLeftOutNodeReturns(_ *kubeadmCluster, cp, worker host) {
-	cp.long("cd /root/release; helm upgrade certrotor ./deploy --namespace certrotor-system --reset-then-reuse-values --wait --set 'hostKeys.enabled=true,hostKeys.plainKubelets=cp-.*'")
-	cp.write("/root/worker-1.pub", []byte(worker.run("certrotor hosts key --host-key /root/host.key")))
-	worker.write("/root/hosts.kubeconfig", []byte(cp.await("certrotor hosts add worker-1 /root/worker-1.pub >/dev/null && certrotor hosts kubeconfig 2>/dev/null")))
-	worker.long("certrotor adopt --host-key /root/host.key --bootstrap-kubeconfig /root/hosts.kubeconfig; systemctl stop certrotor kubelet")
+	cp.long("cd /root/release\n" + manual("runbooks", "Turn host keys on"))
+	cp.write("/root/worker-1.pub", []byte(worker.run("certrotor hosts key --host-key /etc/certrotor/host.key")))
+	worker.write("/root/hosts.kubeconfig", []byte(cp.run("certrotor hosts add worker-1 /root/worker-1.pub >/dev/null; cat /root/release/hosts.kubeconfig")))
+	worker.long("certrotor adopt --host-key /etc/certrotor/host.key --bootstrap-kubeconfig /root/hosts.kubeconfig; systemctl stop certrotor kubelet")
 	cp.contains(cp.exits(2, "certrotor rollover --timeout 2s"), "worker-1: ", "nothing is changed")
 	cp.contains(cp.long("kubectl label node worker-1 away=true; certrotor rollover --selector '!away'"), "the old one is retired", "were left out", "cross-signed")
 	worker.run("systemctl start certrotor kubelet")

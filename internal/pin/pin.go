@@ -1,5 +1,5 @@
 // Package pin is the form in which the cluster keeps host keys and revocations.
-// docs/hosts.md describes it, and every later release must read it.
+// docs/formats.md describes it, and every later release must read it.
 package pin
 
 import (

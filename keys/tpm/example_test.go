@@ -12,7 +12,7 @@ import (
 )
 
 // The manager makes each key in the TPM, and the store keeps the TPM's encrypted copy.
-func ExampleDevice() {
+func Example() {
 	device := tpm.Device{Path: "/dev/tpmrm0"}
 	files, err := store.Open(store.Config{Dir: "/var/lib/my-agent", Prefix: "client", Keys: device})
 	if err != nil {

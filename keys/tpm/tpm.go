@@ -3,6 +3,20 @@
 // A [Device] is a [keys.Provider] for the keys of certificates, and also has a
 // host key. All keys are ECDSA P-256, and all are a [keys.Checker]. The TPM is
 // open only during an operation, and keeps no object of ours between two.
+//
+// # The keys
+//
+// The host key is a primary key of the endorsement hierarchy, whose seed outlasts a clear. This derives the same key:
+//
+//	printf '\024\000certrotor host key 1' >unique
+//	tpm2_createprimary -C e -G ecc256:null:null -u unique -f pem -o host.pem \
+//	  -a 'fixedtpm|fixedparent|sensitivedataorigin|userwithauth|noda|sign'
+//
+// A certificate's key has the same attributes, and no password or policy. Its parent is the owner hierarchy's
+// P-256 storage key with an empty unique field, as OpenSSL's provider derives it, or else the key at 0x81000001.
+//
+// A parent without noDA counts wrong passwords and power cuts towards the lockout of the whole TPM. One that has
+// worked is used while the TPM's count of failures is at most half of its limit, and any other while the count is zero.
 package tpm
 
 import (

@@ -105,7 +105,7 @@ func TestOpenSSLSignsWithAStoredKey(t *testing.T) {
 	}
 }
 
-// The host key of every pinned host depends on this recipe, which docs/tpm.md gives.
+// The host key of every pinned host depends on this recipe, which the package's doc gives.
 func TestTheHostKeyIsTheDocumentedPrimaryKey(t *testing.T) {
 	chip, device, _ := start(t)
 	t.Chdir(t.TempDir())

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -62,7 +63,8 @@ type Store struct {
 	// busy is held through a call to the API. A mutex would stop the clock of testing/synctest.
 	busy chan struct{}
 	// seen is nil if there was no Secret.
-	seen *corev1.Secret
+	seen     *corev1.Secret
+	firstCAs atomic.Pointer[[]byte]
 }
 
 // New checks config, and sends nothing.
@@ -110,8 +112,12 @@ func (s *Store) LoadContext(ctx context.Context) (store.State, error) {
 		return store.State{}, fmt.Errorf("read the Secret %s: %w", s.config.Name, err)
 	}
 	s.seen = found
+	s.firstCAs.CompareAndSwap(nil, new(found.Data[caKey]))
 	return state, nil
 }
+
+// FirstCAs returns the ca.crt that the Secret had when it was first read, or nil.
+func (s *Store) FirstCAs() []byte { return *cmp.Or(s.firstCAs.Load(), new([]byte)) }
 
 // SaveContext replaces tls.crt and tls.key.
 func (s *Store) SaveContext(ctx context.Context, entry store.Entry) error {
@@ -153,7 +159,7 @@ func (s *Store) decorate(next *corev1.Secret) {
 	}
 	if s.config.CAs != nil {
 		if cas := s.config.CAs(); cas != nil {
-			next.Data["ca.crt"] = cas
+			next.Data[caKey] = cas
 		}
 	}
 }
@@ -207,6 +213,7 @@ func (s *Store) hasSeen(found *corev1.Secret) bool {
 
 // The note stands apart, so that tls.crt and tls.key are plain PEM for any reader.
 const (
+	caKey      = "ca.crt"
 	noteKey    = "certrotor-note"
 	pendingKey = "certrotor-pending.key"
 )

@@ -1,6 +1,7 @@
 package deliver
 
 import (
+	"bytes"
 	"cmp"
 	"crypto"
 	"crypto/rand"
@@ -114,7 +115,7 @@ func (d *Delivery) writeDir(c *content) error {
 	if err := d.prepareDir(slices.Collect(maps.Values(files))...); err != nil {
 		return err
 	}
-	if d.config.Marker != "" {
+	if d.config.Marker != "" && !d.lacksOnlyManifest(files) {
 		// Whatever the hooks did, they did with other files.
 		_ = disk.Writer{}.Remove(d.config.Marker)
 	}
@@ -126,12 +127,20 @@ func (d *Delivery) writeDir(c *content) error {
 			}
 		}
 		data, _ := json.Marshal(m)
-		return disk.Writer{}.WriteFile(d.in(version, manifestName), data, 0o600)
+		return disk.Writer{}.WriteFile(d.in(version, manifestName), data, 0o644)
 	}
 	if !disk.HasSymlinks {
 		return fill("")
 	}
 	return d.switchVersion(versionPrefix+rand.Text()[:10]+"-"+digest(key), fill)
+}
+
+// lacksOnlyManifest is true for a folder that an earlier release has left with the same files.
+func (d *Delivery) lacksOnlyManifest(files map[string][]byte) bool {
+	return d.readManifest().Content == "" && !slices.ContainsFunc(d.config.Names(), func(name string) bool {
+		data, _ := pemfile.ReadFile(d.in(name))
+		return !bytes.Equal(data, files[name])
+	})
 }
 
 func (d *Delivery) writeFile(version, name string, data []byte, volatile bool) error {
@@ -192,7 +201,8 @@ func (d *Delivery) retire(version string) {
 		if err == nil {
 			err = d.writeFile(version, name, data, true)
 		}
-		if err != nil {
+		// A key that belongs to another owner stays as it is.
+		if err != nil && !errors.Is(err, fs.ErrPermission) {
 			_ = os.Remove(d.in(version, name))
 		}
 	}
@@ -276,10 +286,12 @@ func (d *Delivery) hasForeignKey(version string) bool {
 // Without links, the file recordName has the digests of what we wrote.
 func (d *Delivery) foreignAmongCopies() string {
 	record, err := os.ReadFile(d.in(recordName))
-	if _, lockErr := os.Stat(d.in(lockName)); errors.Is(err, fs.ErrNotExist) && lockErr == nil {
-		return "" // An earlier release kept this folder, and no record.
-	}
+	// An earlier release kept its two files here, and no record.
+	predatesRecord := errors.Is(err, fs.ErrNotExist) && disk.Exists(d.in(lockName))
 	for _, name := range d.config.Names() {
+		if predatesRecord && (name == CertName || name == KeyName) {
+			continue
+		}
 		if data, err := pemfile.ReadFile(d.in(name)); !errors.Is(err, fs.ErrNotExist) && (err != nil || !strings.Contains(string(record), digest(data))) {
 			return d.in(name)
 		}

@@ -52,7 +52,7 @@ func (d *Delivery) setHooked(result hookResult) {
 // It leaves out those that the marker records as done for this content.
 func (d *Delivery) runHooks(ctx context.Context, c *content, superseded <-chan struct{}) error {
 	hooks, facts := d.config.Hooks, d.facts(c.pair)
-	marks := progressMarks(hooks, facts, append(slices.Concat(c.pair.Certificate[1:]...), c.cas...))
+	marks := progressMarks(hooks, facts, slices.Concat(slices.Concat(c.pair.Certificate[1:]...), c.cas, []byte(c.password)))
 	done, _ := os.ReadFile(d.config.Marker)
 	for i := slices.Index(marks, string(done)) + 1; i < len(hooks); i++ {
 		if err := d.retryHook(ctx, hooks[i], c, facts, superseded); err != nil {
@@ -66,9 +66,9 @@ func (d *Delivery) runHooks(ctx context.Context, c *content, superseded <-chan s
 	return nil
 }
 
-// progressMarks returns, for each hook, a hash of the facts, the CAs and all hooks up to that one.
-func progressMarks(hooks []Hook, facts []string, cas []byte) (marks []string) {
-	work := append(fmt.Appendf(nil, "%q", facts), cas...)
+// progressMarks returns, for each hook, a hash of the facts, the rest of the content and all hooks up to that one.
+func progressMarks(hooks []Hook, facts []string, rest []byte) (marks []string) {
+	work := append(fmt.Appendf(nil, "%q", facts), rest...)
 	for _, hook := range hooks {
 		work = fmt.Appendf(work, " %q %q", hook.Name, hook.Detail)
 		marks = append(marks, fmt.Sprintf("%x", sha256.Sum256(work)))

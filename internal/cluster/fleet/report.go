@@ -1,6 +1,6 @@
 // Package fleet lets an operator see and renew every node's certificates. All of
 // its state is two annotations on each Node: the agent's report, and the
-// operator's renew request. docs/fleet.md has their format.
+// operator's renew request. docs/formats.md has their format.
 package fleet
 
 import (

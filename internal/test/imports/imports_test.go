@@ -62,3 +62,14 @@ func TestImportsPointDown(t *testing.T) {
 		}
 	}
 }
+
+func TestEachPublicPackageHasAnExample(t *testing.T) {
+	for name := range dependencies(t) {
+		if regexp.MustCompile(`/(internal|cmd|examples|e2e)(/|$)`).MatchString(name) {
+			continue
+		}
+		if exec.Command("sh", "-c", `grep -q '^func Example()' "$0"/*_test.go`, "../../../"+name).Run() != nil {
+			t.Errorf("%s has no Example", name)
+		}
+	}
+}

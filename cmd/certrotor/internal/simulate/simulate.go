@@ -1,5 +1,9 @@
 // Package simulate predicts the signing requests of nodes that join together. It
 // takes every deadline and back-off from package jitter, as a manager does.
+//
+// The model counts one CSR for each rotation. Approval is instant, nothing is denied, and backdating is ignored.
+// A try during an outage fails at once. Each node stops after its last generation, so the end of a chart with overlapping waves is too low.
+// The tests compare it with 6,000 real managers under fake time.
 package simulate
 
 import (
