@@ -39,8 +39,8 @@ func newStatusCommand() *cobra.Command {
 	var f statusFlags
 	cmd := &cobra.Command{
 		Use:   "status [PATH...]",
-		Short: "Show certificates, who renews them, and why a request is stuck",
-		Long: `Show certificates, who renews them, and why a request is stuck.
+		Short: "Show certificates, who renews them, and why a CSR is stuck",
+		Long: `Show certificates, who renews them, and why a CSR is stuck.
 
 PATH is a PEM file, a kubeconfig, or a folder with any of those. It is safe beside a running
 agent. The cluster is asked only when something is wrong, and only if there are credentials.

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -92,11 +93,17 @@ func Await(t testing.TB, what string, done func() bool) {
 	}
 }
 
+// givenAddrs has those whose servers may not listen yet.
+var givenAddrs sync.Map
+
 // FreeAddr returns an unused loopback address. Its port is below the kernel's
 // range for outgoing connections, so none of those takes it in the meantime.
 func FreeAddr() string {
 	for {
 		addr := fmt.Sprint("127.0.0.1:", 10000+rand.N(10000))
+		if _, given := givenAddrs.LoadOrStore(addr, true); given {
+			continue
+		}
 		if listener, err := net.Listen("tcp", addr); err == nil && listener.Close() == nil {
 			return addr
 		}
