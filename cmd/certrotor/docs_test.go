@@ -79,9 +79,10 @@ A duration takes the units ` + "`s`, `m`, `h` and `d`" + `.
 			page.WriteString("\n" + lines)
 		}
 	}
-	page.WriteString("\n## Metrics\n\nEach name starts with `certrotor_`. Those of a custom signer's approver also have the label `signer`.\n\n")
+	page.WriteString("\n## Metrics\n\nEach name starts with `certrotor_`. Those of a custom signer's approver also have the label `signer`.\n" +
+		"An adopted control-plane host also has `kubeadm_expiry_timestamp_seconds{file}`.\n\n")
 	var lines []string
-	parts := regexp.MustCompile(`fqName: "certrotor_(\w+)", help: "(.*)", constLabels: \{(\w*).*variableLabels: \{(.*)\}\}`)
+	parts := regexp.MustCompile(`fqName: "certrotor_(\w+)", help: "(.*?)", (?:unit: "[^"]*", )?constLabels: \{(\w*).*variableLabels: \{(.*)\}\}`)
 	for desc := range describe(allCollectors(t)...) {
 		found := parts.FindStringSubmatch(desc.String())
 		labels := strings.TrimSuffix("{"+strings.Trim(found[3]+","+found[4], ",")+"}", "{}")

@@ -90,7 +90,7 @@ groups:
     annotations:
       summary: The CA of {{ $labels.name }} on {{ $labels.instance }} ends within 90 days. Run certrotor status there, which names it.
   - alert: CertrotorNeedsAttention
-    expr: certrotor_agent_condition{type=~"Opened|Writable|SoleWriter|KubeconfigWritten"} == 0
+    expr: certrotor_agent_condition{type=~"Opened|Writable|SoleWriter|KubeconfigWritten|KubeletCurrent|ControlPlaneCurrent"} == 0
     for: 15m
     labels: {severity: warning}
     annotations:
