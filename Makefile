@@ -13,7 +13,7 @@ TEST := go test -vet=off
 # The race detector needs cgo, and so a C compiler.
 RACE := $(shell [ "$$(go env CGO_ENABLED)" = 1 ] && command -v "$$(go env CC)" >/dev/null && echo -race)
 
-.PHONY: build demo reference test test-oldest lint apidiff e2e e2e-node e2e-kubeadm wine cross simulation soak fuzz bench dist image
+.PHONY: build demo reference test test-oldest lint apidiff e2e e2e-node wine cross simulation soak fuzz bench dist image
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags='-s -w' -o bin/ ./cmd/certrotor
@@ -50,13 +50,10 @@ lint: $(GOLANGCI_LINT)
 e2e: $(HELM)
 	$(TEST) -tags e2e -count 1 -p 1 -timeout 40m ./e2e ./fake
 
-# Needs root, for a host with systemd and a kubelet in namespaces of its own.
+# Needs root, for hosts with systemd and a kubelet in namespaces of their own. Most of its 40 minutes go to the
+# cluster that kubeadm makes. FLAGS=-skip=Kubeadm leaves that out, and FLAGS='-v -run=Kubeadm' shows its figures.
 e2e-node: $(HELM)
-	RELEASE=$(FIRST_PACKAGE) NFPM=$(CURDIR)/$(NFPM) e2e/node/run
-
-# The same, for a cluster of four hosts that kubeadm makes. It takes about 35 minutes on two cores.
-e2e-kubeadm: $(HELM)
-	RELEASE=$(FIRST_PACKAGE) NFPM=$(CURDIR)/$(NFPM) e2e/node/run -v -skip HasAKubelet -run TestKubeadm
+	RELEASE=$(FIRST_PACKAGE) NFPM=$(CURDIR)/$(NFPM) e2e/node/run $(FLAGS)
 
 wine:
 	GOOS=windows $(TEST) -trimpath -exec "$(CURDIR)/.ci/wine-exec" ./store ./reload ./trust/... ./internal/disk ./hostkey ./internal/agent/deliver
