@@ -116,6 +116,7 @@ func BenchmarkStatus(b *testing.B) {
 	report := testpki.Must(f.Admin.CoreV1().Nodes().Get(b.Context(), m.name, metav1.GetOptions{})).Annotations[annotation]
 	(&approverRig{t: b}).forEachNode(size-1, func(node *corev1.Node) error {
 		node.Annotations[annotation] = report
+		node.Status.Conditions[0].Status = corev1.ConditionTrue // Ready
 		_, err := f.Admin.CoreV1().Nodes().Create(b.Context(), node, metav1.CreateOptions{})
 		return err
 	})

@@ -219,43 +219,50 @@ func TestSigner(t *testing.T) {
 	})
 }
 
-// BenchmarkSigner has 6,000 pending CSRs issued twice on one control plane: by
-// kube-controller-manager's signer with certrotor approve, and by certrotor sign.
+// BenchmarkSigner has 6,000 pending CSRs issued by kube-controller-manager's signer with certrotor approve,
+// and by certrotor sign. Each side gets a fresh control plane, since a fuller one is slower.
 func BenchmarkSigner(b *testing.B) {
-	const size, limitMiB = 6000, 80
+	const limitMiB = 80
+	var peer, ours, peakMiB float64
+	b.Run("built-in", func(b *testing.B) { peer, _ = issueBacklog(b, servingSigner, "approve", "--allow-cidr", "127.0.0.0/9") })
+	b.Run("sign", func(b *testing.B) {
+		ours, peakMiB = issueBacklog(b, customSigner, "sign", "--signer", customSigner, "--ca", "secret:default/ca", "--allow-dns", "{node}",
+			"--allow-common-name", "system:node:{node}", "--allow-organization", "system:nodes for group:system:nodes")
+	})
+	b.Run("ratio", func(b *testing.B) {
+		b.ReportMetric(0, "ns/op")
+		b.ReportMetric(peer, "built-in-s")
+		b.ReportMetric(ours, "sign-s")
+		b.ReportMetric(ours/peer, "ratio")
+		b.ReportMetric(peakMiB, "peak-RSS-MiB")
+		if peakMiB >= limitMiB {
+			b.Errorf("the signer took %.1f MiB, want less than %d", peakMiB, limitMiB)
+		}
+	})
+}
+
+// issueBacklog files a CSR for each of 6,000 Nodes, and times the command from its start until the last is issued.
+func issueBacklog(b *testing.B, signer string, command ...string) (seconds, peakMiB float64) {
+	const size = 6000
 	r := newApproverRig(b)
+	r.signer = signer
 	r.forEachNode(size, func(node *corev1.Node) error {
-		_, err := r.Admin.CoreV1().Nodes().Create(b.Context(), node, metav1.CreateOptions{})
+		if _, err := r.Admin.CoreV1().Nodes().Create(b.Context(), node, metav1.CreateOptions{}); err != nil {
+			return err
+		}
+		_, err := r.file(b.Context(), r.asNode(node.Name), node.Name, node.Name)
 		return err
 	})
-	measure := func(signer string, command ...string) (seconds, peakMiB float64) {
-		r.signer = signer
-		r.forEachNode(size, func(node *corev1.Node) error {
-			_, err := r.file(b.Context(), r.asNode(node.Name), node.Name, node.Name)
-			return err
-		})
-		options := metav1.ListOptions{FieldSelector: "spec.signerName=" + signer, Limit: 1}
-		options.ResourceVersion = testpki.Must(r.Admin.CertificatesV1().CertificateSigningRequests().List(b.Context(), options)).ResourceVersion
-		watch, began := testpki.Must(r.Admin.CertificatesV1().CertificateSigningRequests().Watch(b.Context(), options)), time.Now()
-		defer watch.Stop()
-		p := controlplane.StartProcess(b, exec.Command(binary, append(command, "--kubeconfig", r.AdminKubeconfig)...))
-		defer p.Terminate()
-		for issued := 0; issued < size; {
-			if len((<-watch.ResultChan()).Object.(*certv1.CertificateSigningRequest).Status.Certificate) > 0 {
-				issued++
-			}
+	requests := r.Admin.CertificatesV1().CertificateSigningRequests()
+	version := testpki.Must(requests.List(b.Context(), metav1.ListOptions{Limit: 1})).ResourceVersion
+	watch, began := testpki.Must(requests.Watch(b.Context(), metav1.ListOptions{ResourceVersion: version})), time.Now()
+	defer watch.Stop()
+	p := controlplane.StartProcess(b, exec.Command(binary, append(command, "--kubeconfig", r.AdminKubeconfig)...))
+	defer p.Terminate()
+	for issued := 0; issued < size; {
+		if len((<-watch.ResultChan()).Object.(*certv1.CertificateSigningRequest).Status.Certificate) > 0 {
+			issued++
 		}
-		return time.Since(began).Seconds(), p.MemoryMiB("VmHWM")
 	}
-	peer, _ := measure(servingSigner, "approve", "--allow-cidr", "127.0.0.0/9")
-	ours, peakMiB := measure(customSigner, "sign", "--signer", customSigner, "--ca", "secret:default/ca", "--allow-dns", "{node}",
-		"--allow-common-name", "system:node:{node}", "--allow-organization", "system:nodes for group:system:nodes")
-	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(peer, "built-in-s")
-	b.ReportMetric(ours, "sign-s")
-	b.ReportMetric(ours/peer, "ratio")
-	b.ReportMetric(peakMiB, "peak-RSS-MiB")
-	if peakMiB >= limitMiB {
-		b.Errorf("the signer took %.1f MiB, want less than %d", peakMiB, limitMiB)
-	}
+	return time.Since(began).Seconds(), p.MemoryMiB("VmHWM")
 }
