@@ -75,7 +75,7 @@ func Stores(path string, now time.Time) (findings []Finding, err error) {
 		return findings, nil
 	}
 	if own := filepath.Join(path, "kubelet.crt"); !disk.IsMissing(own) && k().PID != 0 && k().CertFile == "" && !k().RotatesServing {
-		more, err := (&search{now: now}).file(own)
+		more, err := newSearch(now).file(own)
 		if findings = append(findings, more...); err != nil {
 			return nil, err
 		}
@@ -85,8 +85,7 @@ func Stores(path string, now time.Time) (findings []Finding, err error) {
 
 // Path inspects an agent's folder, a PEM file, a kubeconfig, or every one of those below a folder, but for hidden ones.
 func Path(path string, now time.Time) ([]Finding, error) {
-	s := search{now: now}
-	findings, err := s.path(path, true)
+	findings, err := newSearch(now).path(path, true)
 	if err == nil && len(findings) == 0 {
 		f := Finding{Name: path, File: path}
 		f.flag(Invalid, "the folder holds no certificate; name an agent's --cert-dir, or a file")
@@ -120,13 +119,16 @@ type search struct {
 	leaves map[string][]kubeadm.Leaf
 }
 
+func newSearch(now time.Time) *search { return &search{now: now, leaves: map[string][]kubeadm.Leaf{}} }
+
 // path passes over a file that has no certificate, unless the user has named it.
 func (s *search) path(path string, named bool) (findings []Finding, err error) {
 	if s.files++; s.files > maxFiles {
 		return nil, fmt.Errorf("there are over %d files to read; name a smaller folder", maxFiles)
 	}
-	if findings, err = Stores(path, s.now); len(findings) > 0 || err != nil && (named || errors.Is(err, fs.ErrPermission)) {
-		return findings, err
+	stored, err := Stores(path, s.now)
+	if len(stored) > 0 && !s.isKubeadms(path) || err != nil && (named || errors.Is(err, fs.ErrPermission)) {
+		return stored, err
 	}
 	info, err := os.Lstat(path)
 	if named {
@@ -146,9 +148,10 @@ func (s *search) path(path string, named bool) (findings []Finding, err error) {
 		}
 		return nil, nil
 	}
+	findings = stored
 	entries, dirErr := os.ReadDir(path)
 	for _, entry := range entries {
-		if !strings.HasPrefix(entry.Name(), ".") {
+		if !strings.HasPrefix(entry.Name(), ".") && !isJudged(entry.Name(), stored) {
 			more, err := s.path(filepath.Join(path, entry.Name()), false)
 			if findings = append(findings, more...); err != nil {
 				return nil, err
@@ -156,6 +159,24 @@ func (s *search) path(path string, named bool) (findings []Finding, err error) {
 		}
 	}
 	return findings, cmp.Or(err, dirErr)
+}
+
+// isKubeadms is true for kubeadm's folder and for its pki. Either may be a kubelet's --cert-dir too.
+func (s *search) isKubeadms(path string) bool {
+	path, _ = filepath.Abs(path)
+	return len(s.leavesIn(path)) > 0 || filepath.Base(path) == "pki" && len(s.leavesIn(filepath.Dir(path))) > 0
+}
+
+func (s *search) leavesIn(dir string) []kubeadm.Leaf {
+	if _, asked := s.leaves[dir]; !asked {
+		s.leaves[dir] = kubeadm.Host{Dir: dir}.Leaves()
+	}
+	return s.leaves[dir]
+}
+
+// isJudged is true for a file that [Stores] has listed, or has left out as not in use.
+func isJudged(name string, stored []Finding) bool {
+	return slices.ContainsFunc(stored, func(f Finding) bool { return name == "kubelet.crt" || strings.HasPrefix(name, f.Name+"-") })
 }
 
 func claimsACertificate(path string) bool {
@@ -230,23 +251,17 @@ func (s *search) findRenewer(f *Finding) (_ jitter.Window, isOurs bool) {
 	if filepath.Base(file) == "kubelet.crt" {
 		f.RenewedBy = "nobody; run certrotor adopt"
 	}
-	if s.leaves == nil {
-		s.leaves = map[string][]kubeadm.Leaf{}
-	}
 	for dir, up := filepath.Dir(file), 0; up < 3; dir, up = filepath.Dir(dir), up+1 {
-		host := kubeadm.Host{Dir: dir}
-		if _, asked := s.leaves[dir]; !asked {
-			s.leaves[dir] = host.Leaves()
-		}
-		i := slices.IndexFunc(s.leaves[dir], func(l kubeadm.Leaf) bool { return host.Path(l.File) == file })
+		host, leaves := kubeadm.Host{Dir: dir}, s.leavesIn(dir)
+		i := slices.IndexFunc(leaves, func(l kubeadm.Leaf) bool { return host.Path(l.File) == file })
 		switch {
 		case f.Certificate.CA && host.Path(kubeadm.CAFile) == file:
 			f.RenewedBy = "nobody; certrotor rollover replaces it"
-		case f.Certificate.CA && len(s.leaves[dir]) > 0:
+		case f.Certificate.CA && len(leaves) > 0:
 			f.RenewedBy = "nobody"
 		case i < 0:
 			continue
-		case !s.leaves[dir][i].Renewable:
+		case !leaves[i].Renewable:
 			f.RenewedBy = "nobody on this host; its CA is external"
 		default:
 			agent := store.Config{Dir: kubeadm.KubeletCertDir, Prefix: node.ClientPrefix}

@@ -42,3 +42,25 @@ func TestEveryCertificateBelowAFolderIsListedOnceSoonestFirst(t *testing.T) {
 		t.Error(strings.Join(got, "\n"))
 	}
 }
+
+func TestAStoreInKubeadmsFolderHidesNoCertificate(t *testing.T) {
+	const day = 24 * time.Hour
+	dir, ca := t.TempDir(), testpki.NewCA("kubernetes", testpki.Valid(-400*day, 3000*day))
+	pki, api, client := filepath.Join(dir, "pki"), ca.Leaf(testpki.Valid(-366*day, -day)), ca.Leaf(testpki.Valid(-day, 364*day))
+	testpki.Must(0, os.Mkdir(pki, 0o700))
+	for file, data := range map[string][]byte{
+		"ca.crt": ca.Cert, "apiserver.crt": api.Cert, "apiserver.key": api.Key, "kubelet.crt": api.Cert,
+		"kubelet-client-current.pem": slices.Concat(client.Cert, client.Key), "kubelet-client-2020-01-01-00-00-00.pem": slices.Concat(api.Cert, api.Key),
+	} {
+		testfiles.Write(filepath.Join(pki, file), data)
+	}
+	for _, path := range []string{dir, pki} {
+		var got []string
+		for _, f := range slices.DeleteFunc(testpki.Must(Path(path, time.Now())), Finding.Unconfirmed) {
+			got = append(got, fmt.Sprint(filepath.Base(f.File), " ", f.Health == Invalid))
+		}
+		if want := []string{"kubelet-client-current.pem false", "apiserver.crt true", "ca.crt false"}; !slices.Equal(got, want) {
+			t.Errorf("%s: got the files and whether they are invalid as %q, want %q", path, got, want)
+		}
+	}
+}
