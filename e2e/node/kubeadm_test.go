@@ -19,6 +19,8 @@ const (
 	planeFiles = "cat /etc/kubernetes/pki/*.{crt,key} /etc/kubernetes/{admin,scheduler,controller-manager}.conf /etc/kubernetes/manifests/* | sha256sum"
 	caKey      = "openssl x509 -in /etc/kubernetes/pki/ca.crt -noout -pubkey"
 	apiChain   = "openssl s_client -connect localhost:6443 -showcerts </dev/null 2>/dev/null | sed -n '/BEGIN/,/END/p'"
+	// powerOff leaves a control-plane host with its files and its workloads. The kubelet makes the static pods again.
+	powerOff = "systemctl stop certrotor kubelet; for name in etcd kube-apiserver kube-controller kube-scheduler; do kill -KILL $(pgrep -x $name) || ! pgrep -x $name; done"
 )
 
 // TestKubeadm takes a cluster through docs/kubeadm.md, under traffic. Each step builds on those before.
@@ -178,7 +180,7 @@ func anExpiredHostRecovers(c *kubeadmCluster, cp, worker host) {
 			sed -i "s|client-certificate-data:.*|client-certificate-data: $(expire /tmp/leaf ca | base64 --wrap 0)|" $file
 		done
 		{ expire ` + clientFile + ` ca; openssl pkey -in ` + clientFile + `; } >/tmp/leaf; rm /var/lib/kubelet/pki/kubelet-client-*; install -m 600 /tmp/leaf ` + clientFile + `
-		for name in etcd kube-apiserver kube-controller kube-scheduler; do kill -KILL $(pgrep -x $name); done`)
+		` + powerOff)
 	cp.contains(cp.exits(3, "certrotor status /etc/kubernetes"), "it has expired")
 	c.measure(cp.t, func() {
 		cp.long("systemctl start kubelet certrotor; until certrotor status --offline /etc/kubernetes && [[ ! -e /etc/kubernetes/pki/.certrotor/renewal.json ]]; do ((SECONDS < 300)); sleep 2; done")
@@ -212,7 +214,9 @@ func aRolloverIsKilled(c *kubeadmCluster, cp, worker host) {
 	c.measure(cp.t, func() {
 		// The fifth step is one write, and over before it could be killed.
 		for _, step := range []int{1, 2, 3, 4, 6, 7, 8} {
-			cp.killAt(step, "--restart-pods")
+			if cp.killAt(step, "--restart-pods"); step == 4 {
+				cp.run(powerOff + "; systemctl start --no-block kubelet certrotor")
+			}
 		}
 		cp.contains(cp.exits(1, "certrotor rollover --back"), "no way back")
 		out = cp.long(manual("kubeadm", "Roll the CA over"))
