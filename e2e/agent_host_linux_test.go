@@ -46,7 +46,7 @@ func (m *machine) bootAfter(setup string, flags ...string) *machine {
 
 func testAKubernetesServerFollowsEveryRotation(t *testing.T, f fleet) {
 	m := f.newMachine(t, "localhost")
-	m.boot("--out-dir", m.path("out")).awaitLog("wrote tls.crt")
+	m.boot("--out-dir", m.path("out")).awaitLog("wrote the files")
 	var addrs []string
 	for _, files := range [][2]string{{"out/tls.crt", "out/tls.key"}, {"kubelet-server-current.pem", "kubelet-server-current.pem"}} {
 		addr := controlplane.FreeAddr()
@@ -81,7 +81,7 @@ func testStalledClientsUseNothingUp(t *testing.T, f fleet) {
 	stall(m.addr, "\x16\x03\x01\x40\x00", 1100)
 
 	m.SetAddresses(m.name, "new.test")
-	controlplane.Await(t, "the delivery", func() bool { return strings.Count(m.Log(), "wrote tls.crt") == 2 })
+	controlplane.Await(t, "the delivery", func() bool { return strings.Count(m.Log(), "wrote the files") == 2 })
 	m.awaitServing("new.test")
 	response := testpki.Must((&http.Client{Timeout: controlplane.Patience}).Get("http://" + metrics + "/readyz"))
 	_ = response.Body.Close()

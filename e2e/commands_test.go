@@ -58,7 +58,7 @@ func TestRequestGivesAClientCertificate(t *testing.T) {
 	_, rest, _ := strings.Cut(request.Log(), "kubectl certificate approve ")
 	name, _, _ := strings.Cut(rest, `"`)
 	m.Kubectl("certificate", "approve", name)
-	m.awaitLog("wrote tls.crt")
+	m.awaitLog("wrote the files")
 	// A valid certificate wins over the administrator's token.
 	if who := m.Kubectl("auth", "whoami", "--client-certificate", m.path("out/tls.crt"), "--client-key", m.path("out/tls.key")); !strings.Contains(who, "backup") {
 		t.Errorf("kubectl is %s", who)
