@@ -19,6 +19,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 
 	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/internal/pemfile"
@@ -145,7 +146,7 @@ func (d *Delivery) lacksOnlyManifest(files map[string][]byte) bool {
 
 func (d *Delivery) writeFile(version, name string, data []byte, volatile bool) error {
 	err := disk.Writer{Owner: d.config.Owner, Group: d.config.Group, Volatile: volatile}.WriteFile(d.in(version, name), data, d.modeOf(name))
-	if failed, ok := errors.AsType[*fs.PathError](err); ok && failed.Op == "chown" && d.config.Owner != nil {
+	if errors.Is(err, syscall.EPERM) && d.config.Owner != nil {
 		return fmt.Errorf("%w; giving files to an owner takes root, or CAP_CHOWN as in docs/signer.md", err)
 	}
 	return err
