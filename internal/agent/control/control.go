@@ -109,6 +109,7 @@ func Renew(ctx context.Context, files store.Config, progress func(summary string
 		return nil, fmt.Errorf("the agent cannot start %s: %w", files.Prefix, before.Conditions.Err(health.Attention))
 	}
 	request := RenewPath(files)
+	disk.RemoveLeftovers(request)
 	if err := (disk.Writer{Volatile: true}).WriteFile(request, nil, 0o644); err != nil {
 		return nil, fmt.Errorf("%w; run this as the agent's user", err)
 	}
@@ -271,8 +272,7 @@ func (r *Reporter) Write(report Report) {
 		return
 	}
 	if r.written == nil {
-		own := []string{file, DeliveredPath(r.files), RenewPath(r.files)}
-		disk.RemoveLeftoversIn(r.files.Dir, func(name string) bool { return slices.Contains(own, filepath.Join(r.files.Dir, name)) })
+		disk.RemoveLeftovers(file)
 	}
 	undated, _ := json.Marshal(report)
 	if _, err := os.Stat(file); err == nil && bytes.Equal(undated, r.written) {

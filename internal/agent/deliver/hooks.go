@@ -34,6 +34,9 @@ type Hook struct {
 var errNotRunning = errors.New("the program is not running")
 
 func (d *Delivery) keepHooked(ctx context.Context) {
+	if d.config.Marker != "" {
+		disk.RemoveLeftovers(d.config.Marker)
+	}
 	for ctx.Err() == nil {
 		changed := d.written.Changed()
 		if c := d.written.Load(); c != nil {
