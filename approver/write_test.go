@@ -69,17 +69,19 @@ func TestDecidedRequestsAreLeftAlone(t *testing.T) {
 
 func TestAFailedWriteIsTriedAgain(t *testing.T) {
 	resource := certv1.Resource("certificatesigningrequests")
+	// With the shortest waits, six tries take 20 s, and the rest are 15 s apart.
+	const mostTries = 40
 	for name, test := range map[string]struct {
 		err       error
 		maxWrites int
 		isFailure bool
 	}{
-		"forbidden":    {forbidden(), 30, true},
-		"server error": {apierrors.NewInternalError(errors.New("etcd")), 30, true},
+		"forbidden":    {forbidden(), mostTries, true},
+		"server error": {apierrors.NewInternalError(errors.New("etcd")), mostTries, true},
 		"silence":      {fake.ErrSilence, 15, true},
 		"throttled":    {apierrors.NewTooManyRequests("busy", 120), 5, true},
-		"conflict":     {apierrors.NewConflict(resource, "", errors.New("changed")), 30, false},
-		"not found":    {apierrors.NewNotFound(resource, ""), 30, false},
+		"conflict":     {apierrors.NewConflict(resource, "", errors.New("changed")), mostTries, false},
+		"not found":    {apierrors.NewNotFound(resource, ""), mostTries, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inScene(t, func(s *scene) {
