@@ -136,6 +136,10 @@ func (s *scene) must(err error) {
 // pass lets time go by, and the approver come to rest.
 func pass(d time.Duration) {
 	time.Sleep(d)
+	// After five minutes a watch can be renewed at any whole second, and no verdict is given in the moment after.
+	if time.Now().Nanosecond() == 0 && d >= time.Minute {
+		time.Sleep(time.Second / 2)
+	}
 	synctest.Wait()
 }
 
