@@ -12,7 +12,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/watch"
 	clientfake "k8s.io/client-go/kubernetes/fake"
+	clienttesting "k8s.io/client-go/testing"
 
 	"github.com/certrotor/certrotor/approver"
 	"github.com/certrotor/certrotor/hostkey"
@@ -30,6 +32,14 @@ type hostScene struct {
 
 func (s *scene) withHosts() hostScene {
 	core := clientfake.NewSimpleClientset(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "kube-system", UID: types.UID(s.ID())}})
+	// A server ends a watch at its timeout. The clientset does not, and would pass for a dead connection.
+	core.PrependWatchReactor("*", func(action clienttesting.Action) (bool, watch.Interface, error) {
+		watcher, err := core.Tracker().Watch(action.GetResource(), action.GetNamespace())
+		if err == nil {
+			time.AfterFunc(time.Duration(*action.(clienttesting.WatchActionImpl).ListOptions.TimeoutSeconds)*time.Second, watcher.Stop)
+		}
+		return true, watcher, err
+	})
 	s.config.Hosts = &approver.Hosts{
 		Pins: core.CoreV1().ConfigMaps(approver.HostsNamespace), Revocations: core.CoreV1().Secrets(approver.HostsNamespace),
 		Namespaces: core.CoreV1().Namespaces(),
