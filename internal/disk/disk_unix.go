@@ -13,6 +13,9 @@ import (
 // HasSymlinks reports whether any user can make a symbolic link.
 const HasSymlinks = true
 
+// Open opens a file for reading.
+func Open(path string) (*os.File, error) { return os.Open(path) }
+
 func create(path string, _ fs.FileMode) (*os.File, error) {
 	return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 }

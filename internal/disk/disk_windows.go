@@ -17,6 +17,21 @@ import (
 // HasSymlinks reports whether any user can make a symbolic link.
 const HasSymlinks = false
 
+const shareAll = windows.FILE_SHARE_READ | windows.FILE_SHARE_WRITE | windows.FILE_SHARE_DELETE
+
+// Open opens a file for reading. Unlike os.Open, it works while the file is renamed or loses another of its names.
+func Open(path string) (*os.File, error) {
+	name, err := windows.UTF16PtrFromString(path)
+	if err != nil {
+		return nil, err
+	}
+	handle, err := windows.CreateFile(name, windows.GENERIC_READ, shareAll, nil, windows.OPEN_EXISTING, windows.FILE_ATTRIBUTE_NORMAL, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	return os.NewFile(uintptr(handle), path), nil
+}
+
 // create gives a private file its ACL from the start, since a handle that is
 // opened under the folder's ACL would outlast a later change.
 func create(path string, mode fs.FileMode) (*os.File, error) {
@@ -138,8 +153,7 @@ func securityOf(path string, flag uint32) (*windows.SECURITY_DESCRIPTOR, error) 
 	if err != nil {
 		return nil, err
 	}
-	handle, err := windows.CreateFile(name, windows.READ_CONTROL, windows.FILE_SHARE_READ|windows.FILE_SHARE_WRITE|windows.FILE_SHARE_DELETE,
-		nil, windows.OPEN_EXISTING, windows.FILE_FLAG_BACKUP_SEMANTICS|flag, 0)
+	handle, err := windows.CreateFile(name, windows.READ_CONTROL, shareAll, nil, windows.OPEN_EXISTING, windows.FILE_FLAG_BACKUP_SEMANTICS|flag, 0)
 	if err != nil {
 		return nil, err
 	}

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/windows"
 
 	"github.com/certrotor/certrotor/internal/disk"
+	"github.com/certrotor/certrotor/internal/pemfile"
 	"github.com/certrotor/certrotor/internal/test/testfiles"
 	"github.com/certrotor/certrotor/internal/test/testpki"
 )
@@ -31,6 +32,18 @@ func TestWriteFileWaitsForAReaderButNotForEver(t *testing.T) {
 	}
 	if files := testpki.Must(os.ReadDir(filepath.Dir(path))); len(files) != 1 {
 		t.Errorf("the folder holds %v", files)
+	}
+}
+
+func TestAFileCanBeReadWhileItIsRenamed(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "ca.crt")
+	testfiles.Write(path, []byte("text"))
+	// A rename or a removal holds a handle like this one.
+	handle := testpki.Must(windows.CreateFile(windows.StringToUTF16Ptr(path), windows.DELETE,
+		windows.FILE_SHARE_READ|windows.FILE_SHARE_DELETE, nil, windows.OPEN_EXISTING, 0, 0))
+	defer func() { _ = windows.CloseHandle(handle) }()
+	if data, err := pemfile.ReadFile(path); err != nil || string(data) != "text" {
+		t.Errorf("got %q, %v", data, err)
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"os"
 	"strings"
 
+	"github.com/certrotor/certrotor/internal/disk"
 	"github.com/certrotor/certrotor/keys"
 )
 
@@ -31,7 +32,7 @@ func ReadFile(path string) ([]byte, error) {
 	if !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s: %w", path, foreign(formatError("not a regular file")))
 	}
-	file, err := os.Open(path)
+	file, err := disk.Open(path)
 	if err != nil {
 		return nil, err
 	}
