@@ -50,6 +50,7 @@ func TestKubeadm(t *testing.T) {
 	} {
 		if !t.Run(step.name, func(t *testing.T) { step.run(c, c.hosts["cp-1"].in(t), c.hosts["worker-1"].in(t)) }) {
 			t.Log(c.hosts["cp-1"].try("kubectl get node,csr,pod --all-namespaces --output wide; certrotor fleet status --probe; tail -n 20 /root/rollover.log"))
+			t.Log(c.hosts["cp-1"].try("nft list table ip kube-proxy; tail -n 10 /var/log/pods/certrotor-system_*/*/*.log"))
 			return
 		}
 	}
@@ -129,6 +130,9 @@ func aStolenKeyIsReplaced(c *kubeadmCluster, cp, worker host) {
 	})
 	if cp.run(caKey) == old || cp.run(apiChain+" | grep -c BEGIN") != "1" {
 		cp.t.Error("the stolen CA is still there, or has signed the new one")
+	}
+	for _, h := range []host{cp, worker} {
+		h.await("curl --silent --max-time 2 --cacert /etc/kubernetes/pki/ca.crt https://10.96.0.1/livez")
 	}
 	works(cp, worker)
 }

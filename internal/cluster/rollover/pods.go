@@ -17,11 +17,16 @@ import (
 
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/retry"
+	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/jitter"
 )
 
 // podPatience is how long a disruption budget may refuse an eviction, and how long the next pod may take.
 const podPatience = 2 * time.Minute
+
+// reconnectTime is the longest pause of a client-go watch between two tries. kube-proxy 1.34 in nftables mode
+// empties the rules of an API server that stops. If it is replaced before it hears of the return, they stay empty.
+const reconnectTime = time.Minute
 
 // A pod is one that may have read the cluster's CAs before they changed. Most programs read them once.
 type pod struct {
@@ -83,6 +88,12 @@ func (r *Rollover) evictOldPods(ctx context.Context, daemonsToo bool) ([]pod, er
 	pods, err := r.oldPods(ctx, r.record.TrustedAt)
 	if err != nil || !r.RestartPods || !slices.ContainsFunc(pods, isEvictable) {
 		return pods, err
+	}
+	if slices.ContainsFunc(pods, func(p pod) bool { return isEvictable(p) && p.isDaemon() }) {
+		r.Say("  giving kube-proxy a minute to reconnect to the API server")
+		if !wallclock.Sleep(ctx, reconnectTime) {
+			return nil, ctx.Err()
+		}
 	}
 	if err := r.inTurn(ctx, func(ctx context.Context) error {
 		pods, err := r.oldPods(ctx, r.record.TrustedAt) // Another host may have had its turn.
