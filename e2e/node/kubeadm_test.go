@@ -132,7 +132,7 @@ func aStolenKeyIsReplaced(c *kubeadmCluster, cp, worker host) {
 		cp.t.Error("the stolen CA is still there, or has signed the new one")
 	}
 	for _, h := range []host{cp, worker} {
-		h.await("curl --silent --max-time 2 --cacert /etc/kubernetes/pki/ca.crt https://10.96.0.1/livez")
+		h.await("curl --silent --max-time 2 --cacert /etc/kubernetes/pki/ca.crt https://" + serviceIP + "/livez")
 	}
 	works(cp, worker)
 }
