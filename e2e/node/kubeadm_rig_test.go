@@ -33,7 +33,8 @@ type kubeadmCluster struct {
 
 func newKubeadmCluster(t *testing.T) *kubeadmCluster {
 	isolate(t)
-	local(t, "sh", "-ec", "ip link add name hosts type bridge; ip address add "+hostNetwork+"1/24 dev hosts; ip link set hosts up; echo 1 >/proc/sys/net/ipv4/ip_forward")
+	// A bridge with no MAC address of its own takes its ports' lowest, so a host that joins would cut the others off until ARP expires.
+	local(t, "sh", "-ec", "ip link add name hosts address 02:00:00:00:00:01 type bridge; ip address add "+hostNetwork+"1/24 dev hosts; ip link set hosts up; echo 1 >/proc/sys/net/ipv4/ip_forward")
 	c := &kubeadmCluster{t: t, bin: testpki.Must(controlplane.Binaries()), images: t.TempDir(), hosts: map[string]host{}}
 	for _, program := range []string{"pause", "workload"} {
 		local(t, "env", "CGO_ENABLED=0", "go", "build", "-trimpath", "-o", c.images, "./testdata/"+program)
