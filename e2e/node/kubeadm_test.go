@@ -123,10 +123,16 @@ func aLeftOutNodeReturns(_ *kubeadmCluster, cp, worker host) {
 	works(cp, worker)
 }
 
+// aStolenKeyIsReplaced also stops kube-proxy during the API server's last restart, as a long back-off would.
 func aStolenKeyIsReplaced(c *kubeadmCluster, cp, worker host) {
 	old := cp.run(caKey)
 	c.measure(cp.t, func() {
-		cp.contains(cp.long("certrotor rollover --compromised --restart-pods"), "the old one is retired", "sa.key, and so every")
+		cp.contains(cp.long(startRollover("--compromised --restart-pods", 7)+`
+			while kubectl get --raw /readyz; do kill -0 $!; sleep 0.5; done
+			sleep 3; proxy=$(pgrep -x kube-proxy); kill -STOP $proxy
+			until kubectl get --raw /readyz; do sleep 1; done &>/dev/null
+			sleep 80; kill -CONT $proxy
+			code=0; wait $! || code=$?; cat /root/rollover.log; exit $code`), "the old one is retired", "sa.key, and so every")
 	})
 	if cp.run(caKey) == old || cp.run(apiChain+" | grep -c BEGIN") != "1" {
 		cp.t.Error("the stolen CA is still there, or has signed the new one")
@@ -192,12 +198,16 @@ func anExpiredHostRecovers(c *kubeadmCluster, cp, worker host) {
 	works(cp, worker)
 }
 
+// startRollover is a script that returns once a rollover in the background has begun a step.
+func startRollover(flags string, step int) string {
+	return fmt.Sprintf(`: >/root/rollover.log; certrotor rollover %s >/root/rollover.log 2>&1 &
+		until grep -q '^\[%d/8\]' /root/rollover.log; do kill -0 $! || { cat /root/rollover.log; exit 1; }; sleep 0.02; done`, flags, step)
+}
+
 // killAt runs a rollover, and kills it a moment after it has begun a step.
 func (h host) killAt(step int, flags string) {
 	h.t.Helper()
-	h.long(fmt.Sprintf(`certrotor rollover %s >/root/rollover.log 2>&1 &
-		until grep -q '^\[%d/8\]' /root/rollover.log; do kill -0 $! || { cat /root/rollover.log; exit 1; }; sleep 0.02; done
-		sleep %.2f; kill -KILL $!`, flags, step, map[int]float64{1: 0.05, 4: 0.5, 6: 2, 7: 0.05}[step]))
+	h.long(startRollover(flags, step) + fmt.Sprintf("; sleep %.2f; kill -KILL $!", map[int]float64{1: 0.05, 4: 0.5, 6: 2, 7: 0.05}[step]))
 }
 
 func aRolloverGoesBack(_ *kubeadmCluster, cp, worker host) {

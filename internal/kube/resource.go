@@ -206,6 +206,12 @@ func NodeMetadata() Type[*metav1.PartialObjectMetadata, *metav1.PartialObjectMet
 	return TypeOf[metav1.PartialObjectMetadata, metav1.PartialObjectMetadataList](Nodes().Resource, metadataKind)
 }
 
+// EndpointSliceMetadata describes EndpointSlices without their endpoints.
+func EndpointSliceMetadata() Type[*metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList] {
+	resource := schema.GroupVersionResource{Group: "discovery.k8s.io", Version: "v1", Resource: "endpointslices"}
+	return TypeOf[metav1.PartialObjectMetadata, metav1.PartialObjectMetadataList](resource, metadataKind)
+}
+
 // Namespaces describes Namespaces.
 func Namespaces() Type[*corev1.Namespace, *corev1.NamespaceList] {
 	return TypeOf[corev1.Namespace, corev1.NamespaceList](corev1.SchemeGroupVersion.WithResource("namespaces"), "Namespace")

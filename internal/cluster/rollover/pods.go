@@ -17,16 +17,15 @@ import (
 
 	"github.com/certrotor/certrotor/internal/kube"
 	"github.com/certrotor/certrotor/internal/retry"
-	"github.com/certrotor/certrotor/internal/wallclock"
 	"github.com/certrotor/certrotor/jitter"
 )
 
 // podPatience is how long a disruption budget may refuse an eviction, and how long the next pod may take.
 const podPatience = 2 * time.Minute
 
-// reconnectTime is the longest pause of a client-go watch between two tries. kube-proxy 1.34 in nftables mode
-// empties the rules of an API server that stops. If it is replaced before it hears of the return, they stay empty.
-const reconnectTime = time.Minute
+// reconnectTime is how long client-go may take to hear that an API server is back.
+// It pauses for up to a minute before it watches again, and once more before it lists.
+const reconnectTime = 2 * time.Minute
 
 // A pod is one that may have read the cluster's CAs before they changed. Most programs read them once.
 type pod struct {
@@ -89,14 +88,13 @@ func (r *Rollover) evictOldPods(ctx context.Context, daemonsToo bool) ([]pod, er
 	if err != nil || !r.RestartPods || !slices.ContainsFunc(pods, isEvictable) {
 		return pods, err
 	}
-	if slices.ContainsFunc(pods, func(p pod) bool { return isEvictable(p) && p.isDaemon() }) {
-		r.Say("  giving kube-proxy a minute to reconnect to the API server")
-		if !wallclock.Sleep(ctx, reconnectTime) {
-			return nil, ctx.Err()
-		}
-	}
 	if err := r.inTurn(ctx, func(ctx context.Context) error {
 		pods, err := r.oldPods(ctx, r.record.TrustedAt) // Another host may have had its turn.
+		if slices.ContainsFunc(pods, func(p pod) bool { return isEvictable(p) && p.isDaemon() }) {
+			if err := r.gate(ctx, reconnectTime+r.Timeout, once("kube-proxy", r.apiServersAreSteady)); err != nil {
+				return err
+			}
+		}
 		// DaemonSets come first and alone, since a Service does not follow its pods while kube-proxy restarts.
 		for _, daemons := range []bool{true, false} {
 			r.replaceAll(ctx, slices.DeleteFunc(slices.Clone(pods), func(p pod) bool { return !isEvictable(p) || p.isDaemon() != daemons }))
@@ -106,6 +104,21 @@ func (r *Rollover) evictOldPods(ctx context.Context, daemonsToo bool) ([]pod, er
 		return nil, err
 	}
 	return r.oldPods(ctx, r.record.TrustedAt)
+}
+
+// apiServersAreSteady fails until every kube-proxy has had the time to hear of the last API server that came or went.
+// In nftables mode, kube-proxy 1.34 empties the rules of one that stops, and its successor would leave them empty.
+func (r *Rollover) apiServersAreSteady(ctx context.Context) error {
+	endpoints, err := kube.EndpointSliceMetadata().On(r.conn, metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	for _, write := range endpoints.ManagedFields {
+		if write.Time != nil && time.Since(write.Time.Time) < reconnectTime {
+			return fmt.Errorf("it may need until %s to hear that an API server is back", write.Time.Add(reconnectTime).Format(time.TimeOnly))
+		}
+	}
+	return nil
 }
 
 // replaceAll takes each owner's pods one by one, and stops for an owner whose pod does not come back.
@@ -167,11 +180,18 @@ func (r *Rollover) replace(ctx context.Context, p pod) error {
 		return err
 	}
 	r.Say("  evicted %s", p)
-	return patiently(func(ctx context.Context) error {
+	isReplaced := func(ctx context.Context) error {
 		ready, _, isThere, err := count(ctx)
 		if err == nil && (isThere || ready < before) {
 			return fmt.Errorf("it is not replaced: %d of %d are ready", ready, before)
 		}
 		return err
-	})
+	}
+	err := patiently(isReplaced)
+	if err != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.unreplaced = append(r.unreplaced, once("the evicted pod "+p.String(), isReplaced))
+	}
+	return err
 }

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"sync"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -39,6 +40,10 @@ type Rollover struct {
 	leftOut map[string]bool
 	// from has no key once it is retired.
 	from, to authority.CA
+
+	mu sync.Mutex
+	// unreplaced has a check for each pod that this run has evicted, and that did not come back in time.
+	unreplaced []check
 }
 
 // ErrShut is the cause of a run that stops at a gate. The cluster works, and the same command carries on.
@@ -177,6 +182,9 @@ func (r *Rollover) finish(ctx context.Context) error {
 	}
 	pods, err := r.evictOldPods(ctx, true)
 	if err != nil {
+		return err
+	}
+	if err := r.gate(ctx, min(r.Timeout, podPatience), r.unreplaced...); err != nil {
 		return err
 	}
 	var behind []string
