@@ -22,7 +22,7 @@ With one such host it makes the new CA. With several, give each the same files.
 It does every step and every restart. After a kill or a reboot, the same command carries on.
 The etcd CA, the front proxy's CA and sa.key are not replaced.
 
-The exit code is 0 if the old CA is retired, 1 after a failure, and 2 if a gate is shut.`,
+The exit code is 0 if the rollover has ended, 1 after a failure, and 2 if a gate is shut.`,
 		Example: `  certrotor rollover --dry-run
   certrotor rollover --restart-pods
   certrotor rollover --new-ca new.crt --new-key new.key --selector '!powered-off'`,

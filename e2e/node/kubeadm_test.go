@@ -123,15 +123,15 @@ func aLeftOutNodeReturns(_ *kubeadmCluster, cp, worker host) {
 	works(cp, worker)
 }
 
-// aStolenKeyIsReplaced also stops kube-proxy during the API server's last restart, as a long back-off would.
+// aStolenKeyIsReplaced also stops kube-proxy during the API server's last restart, as one long back-off would.
 func aStolenKeyIsReplaced(c *kubeadmCluster, cp, worker host) {
 	old := cp.run(caKey)
 	c.measure(cp.t, func() {
 		cp.contains(cp.long(startRollover("--compromised --restart-pods", 7)+`
 			while kubectl get --raw /readyz; do kill -0 $!; sleep 0.5; done
 			sleep 3; proxy=$(pgrep -x kube-proxy); kill -STOP $proxy
-			until kubectl get --raw /readyz; do sleep 1; done &>/dev/null
-			sleep 80; kill -CONT $proxy
+			until kubectl get --raw /readyz; do kill -0 $!; sleep 1; done &>/dev/null
+			sleep 55; kill -CONT $proxy
 			code=0; wait $! || code=$?; cat /root/rollover.log; exit $code`), "the old one is retired", "sa.key, and so every")
 	})
 	if cp.run(caKey) == old || cp.run(apiChain+" | grep -c BEGIN") != "1" {

@@ -76,6 +76,9 @@ func (r *Rollover) list(heading string, lines []string) {
 func (r *Rollover) sayWhatRemains(pods []pod, behind []string) {
 	r.Say("The cluster's CA is now %s, and the old one is retired.", r.record.To)
 	r.list("These pods may still trust the old CA, so restart them:", describePods(pods))
+	if slices.ContainsFunc(pods, pod.isDaemon) {
+		r.Say("Wait two minutes before you restart kube-proxy. It must first hear that the API server is back.")
+	}
 	r.list("These nodes are not known to trust the new CA:", behind)
 	r.list("These nodes were left out. Each must join again, unless it has a host key:", slices.Sorted(maps.Keys(r.leftOut)))
 	if cross, _ := pemfile.Load(r.Path(kubeadm.CrossFile)); len(cross.Certificates) > 0 {

@@ -37,6 +37,8 @@ type record struct {
 	Dropped bool `json:"dropped,omitempty"`
 	// Done counts the steps that each host has finished.
 	Done map[string]int `json:"done"`
+	// Evictions are those that are not known to have succeeded.
+	Evictions []eviction `json:"evictions,omitempty"`
 	// Cross is the cross-signed certificate, for a host that joins while it is in use.
 	Cross string `json:"-"`
 }

@@ -10,7 +10,6 @@ import (
 	"maps"
 	"os"
 	"slices"
-	"sync"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -40,10 +39,6 @@ type Rollover struct {
 	leftOut map[string]bool
 	// from has no key once it is retired.
 	from, to authority.CA
-
-	mu sync.Mutex
-	// unreplaced has a check for each pod that this run has evicted, and that did not come back in time.
-	unreplaced []check
 }
 
 // ErrShut is the cause of a run that stops at a gate. The cluster works, and the same command carries on.
@@ -149,7 +144,7 @@ func (r *Rollover) carryOn(ctx context.Context) error {
 			if err := r.finish(ctx); err != nil {
 				return err
 			}
-			return r.update(ctx, func(rec *record) error { rec.Done[r.name] = finished(); return nil })
+			return r.update(ctx, func(rec *record) error { rec.Done[r.name], rec.Evictions = finished(), nil; return nil })
 		}
 		if err := r.awaitHosts(ctx, done); err != nil {
 			return err
@@ -184,7 +179,7 @@ func (r *Rollover) finish(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := r.gate(ctx, min(r.Timeout, podPatience), r.unreplaced...); err != nil {
+	if err := r.awaitEvictions(ctx); err != nil {
 		return err
 	}
 	var behind []string

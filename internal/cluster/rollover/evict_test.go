@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -14,6 +15,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
@@ -60,21 +62,49 @@ func TestAPodThatDoesNotComeBackShutsTheLastGate(t *testing.T) {
 		defer mu.Unlock()
 		pods[slices.IndexFunc(pods, func(p corev1.Pod) bool { return p.Name == r.PathValue("name") })] = newPod("shop-3", time.Now(), corev1.ConditionFalse)
 	})
+	stored := []byte(`{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "certrotor-rollover", "resourceVersion": "1"},
+		"data": {"state": "{\"v\": 1, \"trustedAt\": \"` + trustedAt.Format(time.RFC3339) + `\"}"}}`)
+	mux.HandleFunc("/api/v1/namespaces/kube-system/configmaps/certrotor-rollover", func(w http.ResponseWriter, r *http.Request) {
+		mu.Lock()
+		defer mu.Unlock()
+		if r.Method == http.MethodPut {
+			stored = testpki.Must(io.ReadAll(r.Body))
+		}
+		if !json.Valid(stored) {
+			w.Header().Set("Content-Type", runtime.ContentTypeProtobuf)
+		}
+		_, _ = w.Write(stored)
+	})
 	var said strings.Builder
-	r := against(t, mux)
-	r.record.TrustedAt, r.Say = trustedAt, func(format string, values ...any) { _, _ = fmt.Fprintf(&said, format+"\n", values...) }
+	newRun := func() *Rollover {
+		r := against(t, mux)
+		r.record, r.Say = testpki.Must(r.read(t.Context())), func(format string, values ...any) { _, _ = fmt.Fprintf(&said, format+"\n", values...) }
+		return r
+	}
 
-	r.replaceAll(t.Context(), testpki.Must(r.oldPods(t.Context(), trustedAt)))
-	if err := r.finish(t.Context()); !errors.Is(err, ErrShut) || strings.Contains(said.String(), "evicted default/shop-2") ||
-		!strings.Contains(said.String(), "the evicted pod default/shop-1: it is not replaced: 1 of 2 are ready") {
+	first := newRun()
+	first.replaceAll(t.Context(), testpki.Must(first.oldPods(t.Context(), trustedAt)))
+	mu.Lock()
+	if pods[1].Name != "shop-2" {
+		t.Error("the second pod was evicted too")
+	}
+	pods = pods[:1] // The next run has nothing left to evict.
+	mu.Unlock()
+
+	next := newRun()
+	next.RestartPods, next.Timeout = true, 0
+	if err := next.finish(t.Context()); !errors.Is(err, ErrShut) || !strings.Contains(said.String(), "the evicted pod default/shop-1: it is not replaced: 0 of 2 are ready") {
 		t.Errorf("got %v after:\n%s", err, &said)
+	}
+	if err := newRun().awaitEvictions(t.Context()); err != nil {
+		t.Errorf("without --restart-pods: %v", err)
 	}
 
 	mu.Lock()
-	pods[0] = newPod("shop-3", time.Now(), corev1.ConditionTrue)
+	pods = []corev1.Pod{newPod("shop-3", time.Now(), corev1.ConditionTrue), newPod("shop-4", time.Now(), corev1.ConditionTrue)}
 	mu.Unlock()
-	if err := r.gate(t.Context(), 0, r.unreplaced...); err != nil {
-		t.Errorf("a pod that is ready late: %v", err)
+	if err := next.awaitEvictions(t.Context()); err != nil {
+		t.Errorf("once the pods are ready: %v", err)
 	}
 }
 
@@ -93,5 +123,8 @@ func TestKubeProxyGetsItsTimeFromTheAPIServersLastChange(t *testing.T) {
 		if err := against(t, mux).apiServersAreSteady(t.Context()); (err == nil) != isSteady {
 			t.Errorf("%s after a change: %v", age, err)
 		}
+	}
+	if err := against(t, http.NewServeMux()).apiServersAreSteady(t.Context()); err != nil {
+		t.Errorf("with no EndpointSlice: %v", err)
 	}
 }
