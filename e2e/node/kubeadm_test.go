@@ -128,10 +128,10 @@ func aStolenKeyIsReplaced(c *kubeadmCluster, cp, worker host) {
 	old := cp.run(caKey)
 	c.measure(cp.t, func() {
 		cp.contains(cp.long(startRollover("--compromised --restart-pods", 7)+`
-			while kubectl get --raw /readyz; do kill -0 $!; sleep 0.5; done
+			while kubectl get --raw /readyz; do kill -0 $!; sleep 0.5; done &>/dev/null
 			sleep 3; proxy=$(pgrep -x kube-proxy); kill -STOP $proxy
 			until kubectl get --raw /readyz; do kill -0 $!; sleep 1; done &>/dev/null
-			sleep 55; kill -CONT $proxy
+			sleep 55; kill -CONT $proxy || echo kube-proxy was evicted before it could reconnect
 			code=0; wait $! || code=$?; cat /root/rollover.log; exit $code`), "the old one is retired", "sa.key, and so every")
 	})
 	if cp.run(caKey) == old || cp.run(apiChain+" | grep -c BEGIN") != "1" {
