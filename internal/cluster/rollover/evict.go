@@ -30,7 +30,6 @@ const reconnectTime = 2 * time.Minute
 type eviction struct {
 	Namespace   string    `json:"namespace"`
 	Name        string    `json:"name"`
-	UID         types.UID `json:"uid"`
 	Owner       types.UID `json:"owner"`
 	ReadyBefore int       `json:"readyBefore"`
 }
@@ -97,41 +96,53 @@ func (r *Rollover) replaceAll(ctx context.Context, pods []pod) {
 	_ = evicting.Wait()
 }
 
-// replace evicts a pod. The record has the eviction until it has succeeded.
+// replace evicts a pod, unless an earlier eviction from its owner has not succeeded, and waits for the same of this one.
 func (r *Rollover) replace(ctx context.Context, p pod) error {
 	patiently := func(try func(context.Context) error) error {
 		return retry.Loop{Backoff: jitter.Backoff{Min: time.Second, Max: 3 * time.Second}}.For(ctx, min(r.Timeout, podPatience), time.Minute, try)
 	}
-	e := eviction{Namespace: p.Namespace, Name: p.Name, UID: p.UID, Owner: p.owner.UID}
+	hasRecovered := func(ctx context.Context) error {
+		if problems := r.checkEvictions(ctx, p.owner.UID); len(problems) > 0 {
+			return errors.New(problems[0])
+		}
+		return nil
+	}
 	if err := patiently(func(ctx context.Context) error {
-		ready, starting, isThere, err := r.countPods(ctx, e)
-		if e.ReadyBefore = ready; err != nil || !isThere {
+		if err := hasRecovered(ctx); err != nil {
 			return err
-		} else if starting > 0 { // Another host, or an earlier run, has evicted one.
-			return errors.New("a new pod of its owner is not ready")
 		}
-		if err = kube.Pods().On(r.conn, p.Namespace).Evict(ctx, p.Name, p.UID); apierrors.IsTooManyRequests(err) {
-			return errors.New("its disruption budget allows no eviction")
-		}
-		return err
+		return r.evict(ctx, p)
 	}); err != nil {
 		return err
 	}
-	if err := r.update(ctx, func(rec *record) error { rec.Evictions = append(rec.Evictions, e); return nil }); err != nil {
-		return err
-	}
 	r.Say("  evicted %s", p)
-	if err := patiently(func(ctx context.Context) error { return r.hasSucceeded(ctx, e) }); err != nil {
-		return err
-	}
-	return r.update(ctx, func(rec *record) error {
-		rec.Evictions = slices.DeleteFunc(rec.Evictions, func(other eviction) bool { return other == e })
-		return nil
-	})
+	return patiently(hasRecovered)
 }
 
-// countPods counts those of the owner. The starting ones are newer than the bundle, and not ready.
-func (r *Rollover) countPods(ctx context.Context, e eviction) (ready, starting int, isThere bool, err error) {
+// evict writes the record first, so that a kill or a lost answer hides no eviction.
+func (r *Rollover) evict(ctx context.Context, p pod) error {
+	e := eviction{Namespace: p.Namespace, Name: p.Name, Owner: p.owner.UID}
+	ready, starting, object, err := r.countPods(ctx, p.UID, e)
+	if e.ReadyBefore = ready; err != nil || object == nil {
+		return err
+	} else if starting > 0 {
+		return errors.New("a new pod of its owner is not ready")
+	}
+	if err := r.update(ctx, func(rec *record) error { rec.Evictions[p.UID] = e; return nil }); err != nil {
+		return err
+	}
+	if err = kube.Pods().On(r.conn, p.Namespace).Evict(ctx, p.Name, p.UID); apierrors.IsTooManyRequests(err) {
+		return cmp.Or(r.forgetEviction(ctx, p.UID), errors.New("its disruption budget allows no eviction"))
+	}
+	return err
+}
+
+func (r *Rollover) forgetEviction(ctx context.Context, uid types.UID) error {
+	return r.update(ctx, func(rec *record) error { delete(rec.Evictions, uid); return nil })
+}
+
+// countPods counts those of the owner, and returns the pod with this UID if it is there. The starting ones are newer than the bundle, and not ready.
+func (r *Rollover) countPods(ctx context.Context, uid types.UID, e eviction) (ready, starting int, found *corev1.Pod, err error) {
 	err = kube.Pods().On(r.conn, e.Namespace).Stream("").Each(ctx, func(object *corev1.Pod) {
 		isReady := slices.ContainsFunc(object.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue })
 		switch owner := metav1.GetControllerOf(object); {
@@ -141,21 +152,39 @@ func (r *Rollover) countPods(ctx context.Context, e eviction) (ready, starting i
 		case object.CreationTimestamp.After(r.record.TrustedAt):
 			starting++
 		}
-		isThere = isThere || object.UID == e.UID
+		if object.UID == uid {
+			found = object
+		}
 	})
-	return ready, starting, isThere, err
+	return ready, starting, found, err
 }
 
-func (r *Rollover) hasSucceeded(ctx context.Context, e eviction) error {
-	switch ready, _, isThere, err := r.countPods(ctx, e); {
-	case err != nil:
-		return err
-	case isThere:
-		return errors.New("it has not ended")
-	case ready < e.ReadyBefore:
-		return fmt.Errorf("it is not replaced: %d of %d are ready", ready, e.ReadyBefore)
+// checkEvictions names those that have not succeeded, of one owner or else of all, and forgets those that have.
+func (r *Rollover) checkEvictions(ctx context.Context, owner types.UID) (problems []string) {
+	rec, err := r.read(ctx)
+	if err != nil {
+		return []string{err.Error()}
 	}
-	return nil
+	for uid, e := range rec.Evictions {
+		if owner != "" && e.Owner != owner {
+			continue
+		}
+		ready, _, object, err := r.countPods(ctx, uid, e)
+		switch {
+		case err != nil, object != nil && object.DeletionTimestamp == nil: // The API server has not taken the eviction.
+		case object != nil:
+			err = errors.New("it has not ended")
+		case ready < e.ReadyBefore:
+			err = fmt.Errorf("it is not replaced: %d of %d are ready", ready, e.ReadyBefore)
+		default:
+			err = r.forgetEviction(ctx, uid)
+		}
+		if err != nil {
+			problems = append(problems, fmt.Sprintf("the evicted pod %s/%s: %v", e.Namespace, e.Name, err))
+		}
+	}
+	slices.Sort(problems)
+	return problems
 }
 
 // awaitEvictions is the gate for those of any run on any host. An owner that was deleted or scaled down keeps it shut too.
@@ -163,16 +192,7 @@ func (r *Rollover) awaitEvictions(ctx context.Context) error {
 	if !r.RestartPods {
 		return nil
 	}
-	err := r.gate(ctx, min(r.Timeout, podPatience), func(ctx context.Context) (problems []string) {
-		rec, err := r.read(ctx)
-		if err != nil {
-			return []string{err.Error()}
-		}
-		for _, e := range rec.Evictions {
-			problems = append(problems, once("the evicted pod "+e.Namespace+"/"+e.Name, func(ctx context.Context) error { return r.hasSucceeded(ctx, e) })(ctx)...)
-		}
-		return problems
-	})
+	err := r.gate(ctx, min(r.Timeout, podPatience), func(ctx context.Context) []string { return r.checkEvictions(ctx, "") })
 	if errors.Is(err, ErrShut) {
 		return fmt.Errorf("%w; mend those workloads, or run this again without --restart-pods to end all the same", err)
 	}

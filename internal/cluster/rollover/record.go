@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/certrotor/certrotor/internal/cluster/kubeadm"
 	"github.com/certrotor/certrotor/internal/kube"
@@ -37,8 +38,8 @@ type record struct {
 	Dropped bool `json:"dropped,omitempty"`
 	// Done counts the steps that each host has finished.
 	Done map[string]int `json:"done"`
-	// Evictions are those that are not known to have succeeded.
-	Evictions []eviction `json:"evictions,omitempty"`
+	// Evictions has those that are not known to have succeeded, by their pod.
+	Evictions map[types.UID]eviction `json:"evictions,omitempty"`
 	// Cross is the cross-signed certificate, for a host that joins while it is in use.
 	Cross string `json:"-"`
 }
@@ -54,7 +55,7 @@ func persist(ctx context.Context, try func(context.Context) error) error {
 }
 
 func (r *Rollover) fetch(ctx context.Context) (rec record, object *corev1.ConfigMap, err error) {
-	rec.Done = map[string]int{}
+	rec.Done, rec.Evictions = map[string]int{}, map[types.UID]eviction{}
 	object, err = kube.ConfigMaps().On(r.conn, metav1.NamespaceSystem).Get(ctx, kubeadm.RolloverRecord, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
 		return rec, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: kubeadm.RolloverRecord}}, nil

@@ -144,7 +144,7 @@ func (r *Rollover) carryOn(ctx context.Context) error {
 			if err := r.finish(ctx); err != nil {
 				return err
 			}
-			return r.update(ctx, func(rec *record) error { rec.Done[r.name], rec.Evictions = finished(), nil; return nil })
+			return r.update(ctx, func(rec *record) error { rec.Done[r.name] = finished(); return nil })
 		}
 		if err := r.awaitHosts(ctx, done); err != nil {
 			return err
