@@ -229,7 +229,10 @@ func aRolloverIsKilled(c *kubeadmCluster, cp, worker host) {
 		// The fifth step is one write, and over before it could be killed.
 		for _, step := range []int{1, 2, 3, 4, 6, 7, 8} {
 			if cp.killAt(step, "--restart-pods"); step == 4 {
-				cp.run(powerOff + "; systemctl start --no-block kubelet certrotor")
+				// The agent carries on, and changes the API server's manifest before the kubelet has reached the API.
+				cp.run(powerOff + `; while pgrep -x kube-apiserver; do sleep 0.02; done
+					systemctl start kubelet; until api=$(pgrep -x kube-apiserver); do sleep 0.02; done
+					kill -STOP $api; systemctl start --no-block certrotor; sleep 5; kill -KILL $api || true`)
 			}
 		}
 		cp.contains(cp.exits(1, "certrotor rollover --back"), "no way back")

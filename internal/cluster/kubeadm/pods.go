@@ -43,6 +43,8 @@ const (
 	filesAnnotation = "certrotor.io/files"
 	// podPatience is kubeadm's own limit for a component to come up.
 	podPatience = 4 * time.Minute
+	// kubeletPatience is twice what an API server takes to stop and start.
+	kubeletPatience = 90 * time.Second
 )
 
 // A Pod is a component's manifest.
@@ -188,6 +190,21 @@ func persist(ctx context.Context, limit time.Duration, try func(context.Context)
 	return retry.Loop{Backoff: jitter.Backoff{Min: 500 * time.Millisecond, Max: time.Second}}.For(ctx, limit, 10*time.Second, try)
 }
 
+// awaitPod restarts the kubelet once if works keeps failing. A kubelet that has not reached the API since its own
+// start unmounts no volume, so it never finishes with the old pod of a manifest (kubernetes/kubernetes#126711).
+func (h Host) awaitPod(ctx context.Context, c Component, works func(context.Context) error) error {
+	err := persist(ctx, kubeletPatience, works)
+	if err == nil || ctx.Err() != nil {
+		return err
+	}
+	h.Log.Info("restarting the kubelet, since the pod is not up", "pod", c)
+	restartErr := restartKubelet(context.WithoutCancel(ctx), "try-restart")
+	if err := persist(ctx, podPatience, works); err != nil {
+		return errors.Join(err, restartErr)
+	}
+	return nil
+}
+
 // Await returns once the pod of the present manifest runs, shows its certificates, and is healthy.
 func (h Host) Await(ctx context.Context, c Component) error {
 	p, podErr := h.ReadPod(c)
@@ -196,7 +213,7 @@ func (h Host) Await(ctx context.Context, c Component) error {
 		return err
 	}
 	defer conn.CloseIdle()
-	if err := persist(ctx, podPatience, func(ctx context.Context) error {
+	if err := h.awaitPod(ctx, c, func(ctx context.Context) error {
 		name, err := h.NodeName()
 		if err != nil {
 			return err

@@ -174,7 +174,7 @@ func (h Host) reload(ctx context.Context, files []string, expired bool) error {
 		}
 		if err == nil && c == Etcd {
 			// The API server may need its own restart before it can tell of the pod.
-			err = persist(ctx, podPatience, func(ctx context.Context) error { return h.checkServed(ctx, p) })
+			err = h.awaitPod(ctx, c, func(ctx context.Context) error { return h.checkServed(ctx, p) })
 		} else if err == nil {
 			err = h.Await(ctx, c)
 		}
