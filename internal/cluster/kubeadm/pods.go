@@ -190,15 +190,18 @@ func persist(ctx context.Context, limit time.Duration, try func(context.Context)
 	return retry.Loop{Backoff: jitter.Backoff{Min: 500 * time.Millisecond, Max: time.Second}}.For(ctx, limit, 10*time.Second, try)
 }
 
-// awaitPod restarts the kubelet once if works keeps failing. A kubelet that has not reached the API since its own
+// awaitPod restarts the kubelet once if the API stays away. A kubelet that has not reached the API since its own
 // start unmounts no volume, so it never finishes with the old pod of a manifest (kubernetes/kubernetes#126711).
 func (h Host) awaitPod(ctx context.Context, c Component, works func(context.Context) error) error {
 	err := persist(ctx, kubeletPatience, works)
 	if err == nil || ctx.Err() != nil {
 		return err
 	}
-	h.Log.Info("restarting the kubelet, since the pod is not up", "pod", c)
-	restartErr := restartKubelet(context.WithoutCancel(ctx), "try-restart")
+	var restartErr error
+	if !h.isServing(ctx) {
+		h.Log.Info("restarting the kubelet, since the pod is not up", "pod", c)
+		restartErr = restartKubelet(ctx, "try-restart")
+	}
 	if err := persist(ctx, podPatience, works); err != nil {
 		return errors.Join(err, restartErr)
 	}
