@@ -1,12 +1,14 @@
 package kubeadm
 
 import (
+	"context"
 	"crypto/x509"
 	"errors"
 	"log/slog"
 	"os"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/certrotor/certrotor/health"
@@ -55,6 +57,43 @@ func TestAPodRestartsOnceForEachChangeOfItsFiles(t *testing.T) {
 	first, again, next := restart("a"), restart("a"), restart("b")
 	if first == manifest || again != first || next == first || !strings.HasPrefix(next, "# Mine.\n") || strings.Count(next, filesAnnotation) != 1 {
 		t.Errorf("the manifests are:\n%s\n%s\n%s", first, again, next)
+	}
+}
+
+func TestTheKubeletRestartsOnlyForAPodThatStaysAway(t *testing.T) {
+	for name, c := range map[string]struct {
+		upAfter, timeout time.Duration
+		works            bool
+		calls            string
+	}{
+		"a usual restart":    {upAfter: 45 * time.Second, timeout: time.Hour, works: true},
+		"a short timeout":    {upAfter: 45 * time.Second, timeout: 30 * time.Second},
+		"a late pod":         {upAfter: 2 * time.Minute, timeout: time.Hour, works: true, calls: "try-restart kubelet.service\n"},
+		"a pod that is lost": {upAfter: time.Hour, timeout: time.Hour, calls: "try-restart kubelet.service\n"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := newHost(t, -time.Hour, year)
+			// This systemctl fails, so that no restart is recorded outside the test's folder.
+			testpki.Must(0, h.Write("systemctl", []byte("#!/bin/sh\necho \"$@\" >> \"$0.calls\"; exit 1\n"), 0o700))
+			t.Setenv("PATH", h.Dir)
+			synctest.Test(t, func(t *testing.T) {
+				ctx, cancel := context.WithTimeout(t.Context(), c.timeout)
+				defer cancel()
+				start := time.Now()
+				err := h.awaitPod(ctx, APIServer, func(context.Context) error {
+					if time.Since(start) < c.upAfter {
+						return errStale
+					}
+					return nil
+				})
+				if calls, _ := os.ReadFile(h.Path("systemctl.calls")); string(calls) != c.calls || (err == nil) != c.works {
+					t.Errorf("systemctl got %q, and the result is %v", calls, err)
+				}
+				if waited := time.Since(start); waited+turnLasts/10 >= turnLasts {
+					t.Errorf("the host's turn may lapse in a wait of %s", waited)
+				}
+			})
+		})
 	}
 }
 

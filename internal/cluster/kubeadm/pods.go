@@ -41,7 +41,7 @@ const (
 	// filesAnnotation has a digest of the files that a pod reads only at its start. A kubelet
 	// restarts a static pod whose manifest changes, so setting it restarts the pod just once.
 	filesAnnotation = "certrotor.io/files"
-	// podPatience is kubeadm's own limit for a component to come up.
+	// podPatience is kubeadm's own limit for a component to come up. It must stay below turnLasts.
 	podPatience = 4 * time.Minute
 	// kubeletPatience is twice what an API server takes to stop and start.
 	kubeletPatience = 90 * time.Second
@@ -193,6 +193,9 @@ func persist(ctx context.Context, limit time.Duration, try func(context.Context)
 // awaitPod restarts the kubelet once if the API stays away. A kubelet that has not reached the API since its own
 // start unmounts no volume, so it never finishes with the old pod of a manifest (kubernetes/kubernetes#126711).
 func (h Host) awaitPod(ctx context.Context, c Component, works func(context.Context) error) error {
+	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= kubeletPatience {
+		return persist(ctx, kubeletPatience, works) // A caller's short deadline says nothing of the kubelet.
+	}
 	err := persist(ctx, kubeletPatience, works)
 	if err == nil || ctx.Err() != nil {
 		return err
@@ -202,7 +205,7 @@ func (h Host) awaitPod(ctx context.Context, c Component, works func(context.Cont
 		h.Log.Info("restarting the kubelet, since the pod is not up", "pod", c)
 		restartErr = restartKubelet(ctx, "try-restart")
 	}
-	if err := persist(ctx, podPatience, works); err != nil {
+	if err := persist(ctx, podPatience-kubeletPatience, works); err != nil {
 		return errors.Join(err, restartErr)
 	}
 	return nil
