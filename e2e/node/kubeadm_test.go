@@ -38,6 +38,7 @@ func TestKubeadm(t *testing.T) {
 		{"a service gets a certificate", aServiceGetsACertificate},
 		{"traffic starts", startTraffic},
 		{"a failed renewal puts the files back", aFailedRenewalIsUndone},
+		{"a new kubelet finds a changed manifest", aNewKubeletFindsAChangedManifest},
 		{"an expired host recovers", anExpiredHostRecovers},
 		{"a rollover goes back", aRolloverGoesBack},
 		{"a rollover is killed at each step", aRolloverIsKilled},
@@ -173,6 +174,19 @@ func aFailedRenewalIsUndone(_ *kubeadmCluster, cp, _ host) {
 	cp.keeps(planeFiles, func() {
 		cp.contains(cp.exits(1, "chmod +x /root/failing/kubeadm; PATH=/root/failing:$PATH certrotor renew /etc/kubernetes"), "the disk is full", "the old files are back")
 	})
+}
+
+// aNewKubeletFindsAChangedManifest stops the kubelet in the moment when it has made the new mirror pod, and the old API server still runs.
+func aNewKubeletFindsAChangedManifest(_ *kubeadmCluster, cp, worker host) {
+	cp.t.Log(cp.long(`old=$(pgrep -x kube-apiserver); mirror() { kubectl --namespace kube-system get pod kube-apiserver-cp-1 --output jsonpath={.metadata.uid}; }
+		before=$(mirror); systemctl stop kubelet; : >/root/renew.log; certrotor renew /etc/kubernetes >/root/renew.log 2>&1 &
+		until grep -q pod=kube-apiserver /root/renew.log; do kill -0 $!; sleep 0.1; done
+		systemctl start kubelet; kubelet=$(systemctl show --property MainPID --value kubelet)
+		while kill -0 $old && [[ $(mirror || echo $before) == $before ]]; do :; done
+		kill -STOP $kubelet; sleep 5
+		if kill -0 $old; then echo the old API server runs beside the new mirror pod; early=$(grep pod=kube-controller-manager /root/renew.log || true); fi
+		kill -CONT $kubelet; code=0; wait $! || code=$?; cat /root/renew.log; [[ $code == 0 && -z ${early-} ]]`))
+	works(cp, worker)
 }
 
 // anExpiredHostRecovers stands in for a year without power: every leaf is signed anew with an end in the past, and everything starts cold.

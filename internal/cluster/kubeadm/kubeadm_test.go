@@ -8,8 +8,11 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"testing/fstest"
 	"testing/synctest"
 	"time"
+
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/certrotor/certrotor/health"
 	"github.com/certrotor/certrotor/internal/authority"
@@ -94,6 +97,31 @@ func TestTheKubeletRestartsOnlyForAPodThatStaysAway(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+func TestAPodHasTakenOverOnlyOnceTheOldOneHasEnded(t *testing.T) {
+	for name, c := range map[string]struct {
+		pods          []string
+		started, want bool
+	}{
+		"the old pod alone":         {pods: []string{"old"}},
+		"both pods":                 {pods: []string{"old", "new"}},
+		"no folder can be seen":     {},
+		"the new pod alone":         {pods: []string{"new"}, want: true},
+		"a folder is left behind":   {pods: []string{"old", "new"}, started: true, want: true},
+		"the folders are elsewhere": {started: true, want: true},
+	} {
+		kubeletDir := fstest.MapFS{"pods/other/containers/etcd/log": {}}
+		for _, uid := range c.pods {
+			kubeletDir["pods/"+uid+"/containers/kube-apiserver/log"] = &fstest.MapFile{}
+		}
+		var mirror corev1.Pod
+		mirror.Annotations = map[string]string{"kubernetes.io/config.mirror": "new"}
+		mirror.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: "sidecar", Started: new(true)}, {Name: "kube-apiserver", Started: &c.started}}
+		if got := hasTakenOver(kubeletDir, APIServer, &mirror); got != c.want {
+			t.Errorf("%s: %t", name, got)
+		}
 	}
 }
 

@@ -7,11 +7,13 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/http"
 	"net/url"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -224,13 +226,14 @@ func (h Host) Await(ctx context.Context, c Component) error {
 		if err != nil {
 			return err
 		}
-		// A kubelet replaces the mirror pod only after the old pod has ended.
 		mirror, err := kube.Pods().On(conn, metav1.NamespaceSystem).Get(ctx, string(c)+"-"+name, metav1.GetOptions{})
 		switch {
 		case err != nil:
 			return err
 		case mirror.Annotations[filesAnnotation] != p.object.Annotations[filesAnnotation]:
 			return errors.New("the kubelet has not restarted it")
+		case !hasTakenOver(os.DirFS(KubeletDir), c, mirror):
+			return errors.New("its old pod may still run")
 		case c == Etcd:
 			return h.checkServed(ctx, p) // The API server has just read from it.
 		}
@@ -239,6 +242,16 @@ func (h Host) Await(ctx context.Context, c Component) error {
 		return fmt.Errorf("%s does not work: %w", c, err)
 	}
 	return nil
+}
+
+// hasTakenOver tells that no earlier pod answers at the mirror pod's port. A kubelet that has just started makes the new
+// mirror pod before it ends the old pod, and deletes that pod's folder after. A folder may be left behind, so
+// a passed startup probe counts too: it comes 10 to 20 s later, and a container that finds its port taken exits.
+func hasTakenOver(kubeletDir fs.FS, c Component, mirror *corev1.Pod) bool {
+	folder := func(uid string) string { return "pods/" + uid + "/containers/" + string(c) }
+	folders, _ := fs.Glob(kubeletDir, folder("*"))
+	return slices.Equal(folders, []string{folder(mirror.Annotations[corev1.MirrorPodAnnotationKey])}) ||
+		slices.ContainsFunc(mirror.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool { return s.Name == string(c) && s.Started != nil && *s.Started })
 }
 
 var errStale = errors.New("it shows another certificate")
