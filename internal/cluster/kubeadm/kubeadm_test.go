@@ -104,13 +104,16 @@ func TestAPodHasTakenOverOnlyOnceTheOldOneHasEnded(t *testing.T) {
 	for name, c := range map[string]struct {
 		pods          []string
 		started, want bool
+		age           time.Duration
 	}{
 		"the old pod alone":         {pods: []string{"old"}},
-		"both pods":                 {pods: []string{"old", "new"}},
+		"both pods":                 {pods: []string{"old", "new"}, age: time.Minute},
 		"no folder can be seen":     {},
 		"the new pod alone":         {pods: []string{"new"}, want: true},
-		"a folder is left behind":   {pods: []string{"old", "new"}, started: true, want: true},
-		"the folders are elsewhere": {started: true, want: true},
+		"a folder is left behind":   {pods: []string{"old", "new"}, started: true, age: time.Minute, want: true},
+		"the mirror pod is stale":   {pods: []string{"old"}, started: true, age: time.Minute},
+		"no startup probe":          {pods: []string{"old", "new"}, started: true, age: time.Second},
+		"the folders are elsewhere": {started: true, age: time.Minute, want: true},
 	} {
 		kubeletDir := fstest.MapFS{"pods/other/containers/etcd/log": {}}
 		for _, uid := range c.pods {
@@ -118,10 +121,14 @@ func TestAPodHasTakenOverOnlyOnceTheOldOneHasEnded(t *testing.T) {
 		}
 		var mirror corev1.Pod
 		mirror.Annotations = map[string]string{"kubernetes.io/config.mirror": "new"}
-		mirror.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: "sidecar", Started: new(true)}, {Name: "kube-apiserver", Started: &c.started}}
-		if got := hasTakenOver(kubeletDir, APIServer, &mirror); got != c.want {
-			t.Errorf("%s: %t", name, got)
-		}
+		synctest.Test(t, func(t *testing.T) {
+			running := corev1.ContainerState{Running: &corev1.ContainerStateRunning{}}
+			running.Running.StartedAt.Time = time.Now().Add(-c.age)
+			mirror.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: "sidecar", Started: new(true), State: running}, {Name: "kube-apiserver", Started: &c.started, State: running}}
+			if got := hasTakenOver(kubeletDir, "kube-apiserver", &mirror); got != c.want {
+				t.Errorf("%s: %t", name, got)
+			}
+		})
 	}
 }
 

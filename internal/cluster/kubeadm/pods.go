@@ -213,7 +213,7 @@ func (h Host) awaitPod(ctx context.Context, c Component, works func(context.Cont
 	return nil
 }
 
-// Await returns once the pod of the present manifest runs, shows its certificates, and is healthy.
+// Await returns once the pod of the present manifest runs, shows its certificates, and is healthy. It is not for etcd.
 func (h Host) Await(ctx context.Context, c Component) error {
 	p, podErr := h.ReadPod(c)
 	conn, err := kube.Open(h.Admin)
@@ -232,10 +232,8 @@ func (h Host) Await(ctx context.Context, c Component) error {
 			return err
 		case mirror.Annotations[filesAnnotation] != p.object.Annotations[filesAnnotation]:
 			return errors.New("the kubelet has not restarted it")
-		case !hasTakenOver(os.DirFS(KubeletDir), c, mirror):
-			return errors.New("its old pod may still run")
-		case c == Etcd:
-			return h.checkServed(ctx, p) // The API server has just read from it.
+		case !hasTakenOver(os.DirFS(KubeletDir), p.object.Spec.Containers[0].Name, mirror):
+			return errors.New("its new pod has not started, or its old pod still runs")
 		}
 		return cmp.Or(h.checkServed(ctx, p), h.checkHealth(ctx, p, conn))
 	}); err != nil {
@@ -246,12 +244,17 @@ func (h Host) Await(ctx context.Context, c Component) error {
 
 // hasTakenOver tells that no earlier pod answers at the mirror pod's port. A kubelet that has just started makes the new
 // mirror pod before it ends the old pod, and deletes that pod's folder after. A folder may be left behind, so
-// a passed startup probe counts too: it comes 10 to 20 s later, and a container that finds its port taken exits.
-func hasTakenOver(kubeletDir fs.FS, c Component, mirror *corev1.Pod) bool {
-	folder := func(uid string) string { return "pods/" + uid + "/containers/" + string(c) }
-	folders, _ := fs.Glob(kubeletDir, folder("*"))
-	return slices.Equal(folders, []string{folder(mirror.Annotations[corev1.MirrorPodAnnotationKey])}) ||
-		slices.ContainsFunc(mirror.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool { return s.Name == string(c) && s.Started != nil && *s.Started })
+// a started container that has run for 10 s counts too: one that finds its port taken exits.
+func hasTakenOver(kubeletDir fs.FS, container string, mirror *corev1.Pod) bool {
+	folder := func(uid string) string { return "pods/" + uid + "/containers/" + container }
+	if folders, _ := fs.Glob(kubeletDir, folder("*")); len(folders) > 0 {
+		if own := slices.Contains(folders, folder(mirror.Annotations[corev1.MirrorPodAnnotationKey])); !own || len(folders) == 1 {
+			return own
+		}
+	}
+	return slices.ContainsFunc(mirror.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool {
+		return s.Name == container && s.Started != nil && *s.Started && s.State.Running != nil && time.Since(s.State.Running.StartedAt.Time) >= 10*time.Second
+	})
 }
 
 var errStale = errors.New("it shows another certificate")
