@@ -50,7 +50,7 @@ lint: $(GOLANGCI_LINT)
 e2e: $(HELM)
 	$(TEST) -tags e2e -count 1 -p 1 -timeout 40m ./e2e ./fake
 
-# Needs root, for hosts with systemd and a kubelet in namespaces of their own. Most of its 40 minutes go to the
+# Needs root, for hosts with systemd and a kubelet in namespaces of their own. Most of its 45 minutes go to the
 # cluster that kubeadm makes. FLAGS=-skip=Kubeadm leaves that out, and FLAGS='-v -run=Kubeadm' shows its figures.
 e2e-node: $(HELM)
 	RELEASE=$(FIRST_PACKAGE) NFPM=$(CURDIR)/$(NFPM) e2e/node/run $(FLAGS)
