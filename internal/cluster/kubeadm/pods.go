@@ -247,10 +247,13 @@ func (h Host) Await(ctx context.Context, c Component) error {
 // a started container that has run for 10 s counts too: one that finds its port taken exits.
 func hasTakenOver(kubeletDir fs.FS, container string, mirror *corev1.Pod) bool {
 	folder := func(uid string) string { return "pods/" + uid + "/containers/" + container }
-	if folders, _ := fs.Glob(kubeletDir, folder("*")); len(folders) > 0 {
-		if own := slices.Contains(folders, folder(mirror.Annotations[corev1.MirrorPodAnnotationKey])); !own || len(folders) == 1 {
-			return own
-		}
+	folders, _ := fs.Glob(kubeletDir, folder("*"))
+	own := folder(mirror.Annotations[corev1.MirrorPodAnnotationKey])
+	switch {
+	case slices.Equal(folders, []string{own}):
+		return true
+	case len(folders) > 0 && !slices.Contains(folders, own):
+		return false // Only other pods have run, so the mirror pod's status may be stale.
 	}
 	return slices.ContainsFunc(mirror.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool {
 		return s.Name == container && s.Started != nil && *s.Started && s.State.Running != nil && time.Since(s.State.Running.StartedAt.Time) >= 10*time.Second
